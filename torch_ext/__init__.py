@@ -1,0 +1,38 @@
+"""A fast PyTorch profiler, and an emulated ``mps`` device for machines without Metal."""
+
+import importlib
+
+TYPE_CHECKING = False  # spares the import of typing
+if TYPE_CHECKING:
+    from . import debug as debug
+    from . import edge as edge
+    from . import mps as mps
+    from ._loading import load
+    from .capture.annotations import annotate
+    from .capture.profiler import profile
+    from .result import Profile
+
+__version__ = "0.1.0"
+__all__ = ["Profile", "annotate", "load", "profile"]
+
+# Nothing is imported until it is used: reading a profile must not need torch.
+_HOMES = {
+    "Profile": ".result",
+    "annotate": ".capture.annotations",
+    "load": "._loading",
+    "profile": ".capture.profiler",
+}
+_SUBMODULES = ("debug", "edge", "mps")
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -1,0 +1,14 @@
+"""Runs at the end of every ``import torch``, so with no variable set it must import nothing."""
+
+import os
+
+
+def load() -> None:
+    if os.environ.get("TORCH_EXT_EMULATE_MPS"):
+        from .emulator import start_from_environment
+
+        start_from_environment()
+    if os.environ.get("TORCH_EXT_PROFILER_PORT"):
+        from .remote import serve_from_environment
+
+        serve_from_environment()

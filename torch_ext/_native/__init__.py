@@ -1,0 +1,75 @@
+"""Finds or builds the compiled libraries."""
+
+import importlib.util
+import os
+import stat
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import recipe
+
+_loaded: dict[str, ModuleType] = {}
+_locks = {name: threading.RLock() for name in recipe.LIBRARIES}
+
+
+def load(name: str) -> Any:
+    """The extension module of one of ``recipe.LIBRARIES``, compiled first if need be."""
+    if name not in _loaded:
+        import torch  # noqa: F401  (its shared libraries must be loaded before ours)
+
+        with _locks[name]:
+            if name not in _loaded:
+                library = recipe.LIBRARIES[name]
+                _loaded[name] = _import(library, _find_or_build(library))
+    return _loaded[name]
+
+
+def cache_folder() -> Path:
+    """Where builds and tables derived from the installed torch are kept. It may not exist yet."""
+    if chosen := os.environ.get("TORCH_EXT_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_ext")
+    nearest = next(folder for folder in (usual, *usual.parents) if os.path.exists(folder))
+    return usual if usual.is_absolute() and os.access(nearest, os.W_OK) else _private_temporary_folder()
+
+
+def _private_temporary_folder() -> Path:
+    folder = Path(tempfile.gettempdir(), f"torch_ext-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    # Code is loaded from here, so nobody else may be able to write to it.
+    if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o022:
+        raise RuntimeError(f"{folder} is not private. Set TORCH_EXT_CACHE_DIR to a folder of your own.")
+    return folder
+
+
+def _find_or_build(library: recipe.Library) -> Path:
+    relative = Path(library.fingerprint(), library.module_name + recipe.MODULE_SUFFIX)
+    installed = Path(__file__).parent / "built" / relative
+    if installed.exists():
+        return installed
+    cached = cache_folder() / relative
+    if not os.path.exists(cached):
+        from .build import build
+
+        try:
+            build(library, cached)
+        except OSError as error:
+            raise RuntimeError(
+                f"torch_ext could not build in {cached.parents[1]}: {error}. "
+                "Set TORCH_EXT_CACHE_DIR to a folder that can be written."
+            ) from error
+    return cached
+
+
+def _import(library: recipe.Library, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"{__name__}.{library.module_name}", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    sys.modules[spec.name] = module
+    return module

@@ -1,0 +1,77 @@
+"""What each compiled library is made of. setup.py runs this file alone, so it imports no sibling."""
+
+import hashlib
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+_HERE = Path(__file__).resolve().parent
+SOURCE_ROOT = _HERE / "csrc" if (_HERE / "csrc").is_dir() else _HERE.parents[1] / "csrc"
+MODULE_SUFFIX: str = sysconfig.get_config_var("EXT_SUFFIX")
+
+
+class Library(NamedTuple):
+    """One extension module: every .cpp file under some folders of csrc/."""
+
+    name: str
+    folders: tuple[str, ...]
+
+    @property
+    def module_name(self) -> str:
+        return f"_{self.name}"
+
+    def sources(self) -> list[Path]:
+        return self._files("*.cpp")
+
+    def fingerprint(self) -> str:
+        """Changes whenever a binary built earlier would be the wrong one to load."""
+        digest = hashlib.sha256(abi().encode())
+        for path in self._files("*.cpp") + self._files("*.h"):
+            digest.update(path.name.encode() + path.read_bytes())
+        return f"{self.name}_{digest.hexdigest()[:16]}"
+
+    def _files(self, pattern: str) -> list[Path]:
+        return sorted(path for folder in self.folders for path in (SOURCE_ROOT / folder).rglob(pattern))
+
+
+LIBRARIES = {
+    library.name: library
+    for library in (
+        Library("recorder", ("recorder", "probes")),
+        Library("emulator", ("emulator",)),
+        Library("edge", ("edge",)),
+    )
+}
+
+
+def libraries_for_this_platform() -> list[Library]:
+    # A macOS build of torch has its own MPS hooks, so the emulator can never start there.
+    return [lib for lib in LIBRARIES.values() if not (lib.name == "emulator" and sys.platform == "darwin")]
+
+
+def abi() -> str:
+    import torch
+
+    return f"{torch.__version__} {torch.version.git_version} {MODULE_SUFFIX} {_OPTIONS}"
+
+
+def torch_folder() -> Path:
+    import torch
+
+    return Path(torch.__file__).parent
+
+
+_OPTIONS = ["-std=c++20", "-O2", "-g0", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+
+
+def compile_flags() -> list[str]:
+    headers = torch_folder() / "include"
+    folders = [headers, headers / "torch/csrc/api/include", sysconfig.get_path("include")]
+    return [*_OPTIONS, *(f"-isystem{folder}" for folder in folders)]
+
+
+def link_flags() -> list[str]:
+    folder = torch_folder() / "lib"
+    python_symbols = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    return ["-shared", f"-L{folder}", "-lc10", "-ltorch_cpu", "-ltorch_python", *python_symbols]
