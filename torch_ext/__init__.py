@@ -8,15 +8,17 @@ if TYPE_CHECKING:
     from . import edge as edge
     from . import mps as mps
     from ._loading import load
+    from .analysis.finding import Finding
     from .capture.annotations import annotate
     from .capture.profiler import profile
     from .result import Profile
 
 __version__ = "0.1.0"
-__all__ = ["Profile", "annotate", "load", "profile"]
+__all__ = ["Finding", "Profile", "annotate", "load", "profile"]
 
 # Nothing is imported until it is used: reading a profile must not need torch.
 _HOMES = {
+    "Finding": ".analysis.finding",
     "Profile": ".result",
     "annotate": ".capture.annotations",
     "load": "._loading",

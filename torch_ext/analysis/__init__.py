@@ -1,0 +1,1 @@
+"""Questions asked of the event table. Nothing here imports torch."""

@@ -1,0 +1,91 @@
+"""Peaks of memory, and what was live at a moment."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.columns import group, has_any, numbers, present, sum_by, text
+
+_LIVE = pa.schema(
+    [
+        *((name, pa.string()) for name in ("device", "module", "line")),
+        ("rank", pa.int32()),
+        *((name, pa.int64()) for name in ("blocks", "bytes")),
+    ]
+)
+
+
+def histories(events: pa.Table) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """For each device of each rank: its name, its memory rows, and the bytes allocated after each."""
+    if not has_any(events, "bytes"):
+        return
+    rows = np.flatnonzero(text(events, "kind").among("memory") & present(events, "bytes"))
+    device, size = text(events, "device"), numbers(events, "bytes")
+    known, total = present(events, "allocated_bytes"), numbers(events, "allocated_bytes")
+    groups, examples = group(numbers(events, "rank")[rows], device.codes[rows])
+    for number, example in enumerate(rows[examples]):
+        own = rows[groups == number]
+        yield device.at(example) or "cpu", own, total[own] if known[own].all() else np.cumsum(size[own])
+
+
+def peaks(events: pa.Table) -> dict[str, int]:
+    """The most bytes allocated on each device, on the rank that had the most."""
+    found: dict[str, int] = {}
+    for device, rows, level in histories(events):
+        found[device] = max(found.get(device, 0), int(level.max()), _level_before(events, rows, level))
+    return found
+
+
+def live_at_peak(events: pa.Table) -> pa.Table:
+    """What each device held at its peak, by the module and the line that allocated it."""
+    found = []
+    module, line = text(events, "module"), text(events, "line")
+    for device, rows, level in histories(events):
+        before = _level_before(events, rows, level)
+        until = int(level.argmax()) + 1 if level.max() >= before else 0
+        blocks, size = live_after(events, rows[:until])
+        groups, examples = group(module.codes[blocks], line.codes[blocks])
+        counts, sums = np.bincount(groups).tolist(), sum_by(groups, size, len(examples)).tolist()
+        place = {"device": device, "rank": int(numbers(events, "rank")[rows[0]])}
+        for row, count, total in zip(blocks[examples], counts, sums, strict=True):
+            found.append(
+                place | {"module": module.at(row), "line": line.at(row), "blocks": count, "bytes": total}
+            )
+        if (older := max(int(level.max()), before) - int(size.sum())) > 0:
+            found.append(place | {"module": "(allocated before the capture)", "bytes": older})
+    return pa.Table.from_pylist(found, _LIVE)
+
+
+def live_after(events: pa.Table, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The allocations among one device's ``rows`` that the rest do not free, and the bytes left of each."""
+    size = numbers(events, "bytes")[rows]
+    if len(rows) == 0:
+        return rows, size
+    if present(events, "address")[rows].all():
+        latest_first = numbers(events, "address")[rows][::-1]
+        last = np.sort(len(rows) - 1 - np.unique(latest_first, return_index=True)[1])
+        last = last[size[last] > 0]
+        return rows[last], size[last]
+    # Metal gives a counter and no addresses. A free undoes the latest allocation of its size, if any ...
+    unpaired = _unpaired_by_size(size)
+    rows, size = rows[unpaired], size[unpaired]
+    # ... and otherwise takes its bytes from the latest allocations.
+    level = np.cumsum(size)
+    left = np.minimum.accumulate(level[::-1])[::-1] - (level - size)
+    return rows[left > 0], left[left > 0]
+
+
+def _unpaired_by_size(size: np.ndarray) -> np.ndarray:
+    order = np.argsort(np.abs(size), kind="stable")
+    change = np.sign(size[order])
+    run = np.cumsum(np.diff(np.abs(size[order]), prepend=-1) != 0) * (2 * len(size) + 2)
+    count = np.cumsum(change)
+    # Offsets keep each size's running minimum apart from the next size's.
+    never_freed = np.minimum.accumulate((count + run)[::-1])[::-1] >= count + run
+    never_allocated = count - run < np.minimum.accumulate(count - change - run)
+    return np.sort(order[np.where(change > 0, never_freed, never_allocated)])
+
+
+def _level_before(events: pa.Table, rows: np.ndarray, level: np.ndarray) -> int:
+    return int(level[0] - numbers(events, "bytes")[rows[0]])

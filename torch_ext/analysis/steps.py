@@ -1,0 +1,39 @@
+"""Splits each step's time into its phases."""
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.columns import numbers, sum_by, text
+from ..events.steps import PHASES
+
+
+def by_step(events: pa.Table) -> pa.Table:
+    """A row for each step of each rank. The phases and ``other_ns`` sum to ``total_ns``."""
+    kind = text(events, "kind")
+    steps = np.flatnonzero(kind.among("step"))
+    start, rank, thread = (numbers(events, column) for column in ("start_ns", "rank", "thread"))
+    total = numbers(events, "duration_ns")[steps]
+    columns = {"step": numbers(events, "step")[steps], "rank": rank[steps], "total_ns": total}
+    owner = step_of_rows(events, steps)
+    counted = (owner >= 0) & ~kind.among("device") & (numbers(events, "lane") == 0)
+    on_own_thread = thread == np.append(thread[steps], 0)[owner]
+    phase, left = text(events, "phase"), total
+    for name in PHASES:
+        # Backward runs on a thread of autograd's for a device, while the step's own thread waits.
+        rows = np.flatnonzero(counted & phase.among(name) & (on_own_thread | (name == "backward")))
+        spent = np.minimum(sum_by(owner[rows], numbers(events, "self_ns")[rows], len(steps)), left)
+        columns[f"{name}_ns"], left = spent, left - spent
+    return pa.table(columns | {"other_ns": left, "start_ns": start[steps]})
+
+
+def step_of_rows(events: pa.Table, steps: np.ndarray) -> np.ndarray:
+    """For each row, the place in ``steps`` of the step in which it started, or -1. Numbers may repeat."""
+    start, rank = numbers(events, "start_ns"), numbers(events, "rank")
+    end = np.append(start[steps] + numbers(events, "duration_ns")[steps], np.iinfo(np.int64).min)
+    owner = np.full(len(events), -1, np.int32)
+    for number in np.unique(rank[steps]):
+        own = np.flatnonzero(rank[steps] == number)
+        lengths = np.diff(np.searchsorted(start, start[steps[own]]), prepend=0, append=len(start))
+        np.copyto(owner, np.repeat(np.append(-1, own).astype(np.int32), lengths), where=rank == number)
+    owner[start >= end[owner]] = -1
+    return owner

@@ -1,0 +1,23 @@
+"""Quantities as people read them."""
+
+from collections.abc import Sequence
+
+
+def format_time(nanoseconds: float) -> str:
+    return _scaled(nanoseconds, 1000, ("ns", "us", "ms", "s"))
+
+
+def format_bytes(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def format_flops(count: float) -> str:
+    return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+    power = 0
+    while abs(value) >= base - 0.5 and power < len(units) - 1:
+        value, power = value / base, power + 1
+    decimals = 0 if power == 0 or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    return f"{value:.{decimals}f} {units[power]}"

@@ -1,0 +1,1 @@
+"""The one event table that every source ends in. Nothing here imports torch."""

@@ -1,0 +1,104 @@
+"""Charges backward work to the forward that caused it, and finds the user's line in each stack."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from .columns import Text, has_any, numbers, present, put, text
+from .nesting import nearest
+from .steps import BACKWARD_PREFIX
+
+_LIBRARY_FRAME = re.compile(
+    r"/(site|dist)-packages/|/lib/python\d|^<frozen |^<built-in|^(torch|nn\.Module:)\W"
+)
+_FRAMEWORK_FRAME = re.compile(
+    r"(^|-packages/)(torch|torch_ext)/|/lib/python[\d.t]+/(?!site-)|^<|^nn\.Module:"
+)
+_OUR_FRAME = re.compile(r"/torch_ext/(capture|cli|debug|edge|emulator|mps|remote|__main__)\b")
+_LAUNCHER_FRAME = re.compile(r"/bin/[\w-]+\(\d+\): <module>$")
+
+
+def charge_backward(events: pa.Table) -> pa.Table:
+    """Gives each backward node, and all inside it, the module and the stack of its forward op."""
+    if not has_any(events, "sequence") or not (has_any(events, "module") or has_any(events, "stack")):
+        return events
+    name, parent = text(events, "name"), numbers(events, "parent", -1)
+    is_task = name.where(lambda value: value.startswith(BACKWARD_PREFIX))
+    tasks = np.flatnonzero(is_task)
+    if len(tasks) == 0:
+        return events
+    origin = np.full(len(events) + 1, -1, np.int32)
+    origin[tasks] = _forward_ops(events, is_task, tasks)
+    # A module that checkpointing runs again, inside a node, keeps its own path.
+    source = origin[nearest(parent, is_task | text(events, "kind").among("module"))]
+    rows = np.flatnonzero(source >= 0)
+    source = source[rows]
+    for column in ("module", "stack"):
+        if has_any(events, column):
+            codes, values = text(events, column)
+            codes = codes.copy()
+            codes[rows] = codes[source]
+            events = put(events, **{column: Text(codes, values)})
+    return events
+
+
+def _forward_ops(events: pa.Table, is_task: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+    """For each of the engine's tasks, the row of the forward op that made its node, or -1."""
+    sequence, parent = numbers(events, "sequence"), numbers(events, "parent", -1)
+    numbered = np.flatnonzero(present(events, "sequence"))
+    name = text(events, "name")
+    task_names = {value.partition(": ")[2] for value in name.values if value.startswith(BACKWARD_PREFIX)}
+    named_as_node = name.take(numbered).where(task_names.__contains__)
+    is_node = named_as_node & np.append(is_task, False)[parent[numbered]]
+    nodes, forward = numbered[is_node], numbered[~is_node & ~is_task[numbered]]
+    origin = np.full(len(tasks), -1, np.int32)
+    if len(forward):
+        # Ops that make no node repeat the number, so the last with it is the maker. A number that no op
+        # has is a second node of the op before. The high half is the thread, which must match.
+        forward = forward[np.argsort(sequence[forward], kind="stable")]
+        place = np.searchsorted(sequence[forward], sequence[nodes], "right") - 1
+        maker = forward[place]
+        found = (place >= 0) & (sequence[maker] >> 32 == sequence[nodes] >> 32)
+        origin[np.searchsorted(tasks, parent[nodes[found]])] = maker[found]
+    # A parameter's gradient is accumulated right after the node that computed it.
+    accumulates = name.take(tasks).where(lambda value: value.endswith("AccumulateGrad"))
+    order = np.argsort(numbers(events, "thread")[tasks], kind="stable")
+    previous = np.maximum.accumulate(np.where(accumulates[order], 0, np.arange(len(tasks))))
+    origin[order] = origin[order][previous]
+    return origin
+
+
+def find_lines(events: pa.Table) -> pa.Table:
+    """Fills ``line`` from ``stack``."""
+    if not has_any(events, "stack"):
+        return events
+    return put(events, line=text(events, "stack").map(users_frame))
+
+
+def users_frame(stack: str) -> str | None:
+    """The innermost frame outside installed packages; failing that, the innermost outside torch."""
+    frames = [
+        frame
+        for frame in reversed(stack.split("\n"))
+        if not (_OUR_FRAME.search(frame) or _LAUNCHER_FRAME.search(frame))
+    ]
+    for foreign in (_LIBRARY_FRAME, _FRAMEWORK_FRAME):
+        if own := next((frame for frame in frames if not foreign.search(frame)), None):
+            return own
+    return frames[0] if frames else None
+
+
+def charge_memory(events: pa.Table) -> pa.Table:
+    """Fills ``op`` for memory rows, passing over the ops that do nothing but allocate."""
+    kind = text(events, "kind")
+    rows = np.flatnonzero(kind.among("memory"))
+    if len(rows) == 0:
+        return events
+    name, parent = text(events, "name"), numbers(events, "parent", -1)
+    is_op = kind.among("op")
+    allocates = name.where(
+        lambda value: value.startswith(("aten::empty", "aten::new_empty", "aten::resize_"))
+    )
+    owner = nearest(parent, is_op & ~(allocates & np.append(is_op, False)[parent]))[rows]
+    return put(events, op=text(events, "op").overlaid(rows[owner >= 0], name.take(owner[owner >= 0])))

@@ -1,0 +1,61 @@
+"""Runs post-processing callbacks, ours and the user's alike."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+
+import pyarrow as pa
+
+from . import schema
+from .nesting import nest
+
+Callback = Callable[[pa.Table], pa.Table]
+
+_DECIDE_NESTING = ("start_ns", "duration_ns", "self_ns", "parent", "lane", "kind", "thread", "rank", "device")
+
+
+def checked_callbacks(post_process: Callback | Iterable[Callback] | None) -> list[Callback]:
+    """The ``post_process`` argument as a list. Raises TypeError before any capture starts."""
+    if post_process is None:
+        return []
+    given: list[Callback] = list(post_process) if isinstance(post_process, Iterable) else [post_process]
+    for callback in given:
+        if not callable(callback):
+            raise TypeError(f"post_process takes a list of functions, and {callback!r} is not one")
+    return given
+
+
+def run_callbacks(events: pa.Table, callbacks: Iterable[Callback]) -> tuple[pa.Table, list[str]]:
+    """Passes a nested table through each callback. One that fails is skipped, and named in the list."""
+    failures = []
+    for callback in callbacks:
+        try:
+            result = callback(events)
+            if result is not events:
+                result = schema.conform(result)
+                unmoved = all(_same(result[name], events[name]) for name in _DECIDE_NESTING)
+                events = result if unmoved else nest(result)
+        except Exception as error:
+            name = getattr(callback, "__qualname__", None) or repr(callback)
+            failures.append(f"The post_process callback {name} was skipped: {type(error).__name__}: {error}")
+    return events, failures
+
+
+def warn_user(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warns at the first line that is outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "torch_ext",
+        "contextlib",
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
+    def place(column: pa.ChunkedArray) -> tuple[int, ...]:
+        array = column.chunk(0)
+        return (len(array), array.offset, *(buffer.address if buffer else 0 for buffer in array.buffers()))
+
+    shares_memory = not pa.types.is_dictionary(one.type) and place(one) == place(other)
+    return shares_memory or bool(one.equals(other))

@@ -1,0 +1,118 @@
+"""Moves columns between a conformed table and NumPy. Text is handled once per distinct value."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+
+class Text(NamedTuple):
+    """A text column as indices into its distinct values. -1 is null."""
+
+    codes: np.ndarray
+    values: list[str]
+
+    @classmethod
+    def of(cls, codes: np.ndarray, values: Sequence[str | None]) -> "Text":
+        """Accepts values that repeat or are None."""
+        distinct: dict[str, int] = {}
+        renumbered = [-1 if value is None else distinct.setdefault(value, len(distinct)) for value in values]
+        return cls(np.array([*renumbered, -1], np.int32)[codes], list(distinct))
+
+    def map(self, function: Callable[[str], str | None]) -> "Text":
+        return Text.of(self.codes, [function(value) for value in self.values])
+
+    def where(self, test: Callable[[str], object]) -> np.ndarray:
+        passes = np.array([*(bool(test(value)) for value in self.values), False])
+        return passes[self.codes] if passes.any() else np.zeros(len(self.codes), bool)
+
+    def among(self, *wanted: str) -> np.ndarray:
+        return self.where(frozenset(wanted).__contains__)
+
+    def take(self, rows: np.ndarray) -> "Text":
+        return Text(self.codes[rows], self.values)
+
+    def overlaid(self, rows: np.ndarray, other: "Text") -> "Text":
+        """A copy in which ``rows`` hold the values of ``other``, which has one for each."""
+        codes = self.codes.copy()
+        codes[rows] = np.where(other.codes < 0, -1, other.codes + len(self.values))
+        return Text.of(codes, self.values + other.values)
+
+    def at(self, row: int | np.integer) -> str | None:
+        return self.values[self.codes[row]] if self.codes[row] >= 0 else None
+
+    def to_arrow(self) -> pa.DictionaryArray:
+        indices = nullable(self.codes.astype(np.int32, copy=False), self.codes >= 0)
+        return pa.DictionaryArray.from_arrays(indices, pa.array(self.values, pa.string()), safe=False)
+
+
+def text(events: pa.Table, name: str) -> Text:
+    array = events[name].chunk(0)
+    return Text(_to_numpy(array.indices, -1), array.dictionary.to_pylist())
+
+
+def numbers(events: pa.Table, name: str, null: int = 0) -> np.ndarray:
+    """A numeric or boolean column. The result may be read-only."""
+    return _to_numpy(events[name].chunk(0), null)
+
+
+def present(events: pa.Table, name: str) -> np.ndarray:
+    return events[name].chunk(0).is_valid().to_numpy(zero_copy_only=False)
+
+
+def has_any(events: pa.Table, name: str) -> bool:
+    return bool(events[name].null_count < len(events))
+
+
+def nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
+    """Wraps ``values`` without a copy."""
+    validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, data])
+
+
+def put(events: pa.Table, **columns: pa.Array | np.ndarray | Text) -> pa.Table:
+    for name, column in columns.items():
+        array = column.to_arrow() if isinstance(column, Text) else pa.array(column)
+        events = events.set_column(events.schema.get_field_index(name), name, array)
+    return events
+
+
+def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers the distinct combinations of integer keys. Gives each row's group, and a row of each group."""
+    combined, size = np.zeros(len(keys[0]), np.int64), 1
+    for key in keys:
+        low, high = (int(key.min()), int(key.max())) if len(key) else (0, 0)
+        if low == high:
+            continue
+        if size * (high - low + 1) >= 2**62:
+            combined, key = _densify(combined), _densify(key)
+            size, low, high = int(combined.max()) + 1, 0, int(key.max())
+        combined *= high - low + 1
+        combined += key
+        combined -= low
+        size *= high - low + 1
+    groups = _densify(combined) if size > 1 else combined
+    example = np.zeros(int(groups.max(initial=-1)) + 1, np.int64)
+    if size > 1:
+        example[groups] = np.arange(len(groups))
+    return groups, example
+
+
+def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """Exact integer sums, which ``np.bincount`` would round."""
+    sums = np.zeros(count, np.int64)
+    np.add.at(sums, groups, values.astype(np.int64, copy=False))
+    return sums
+
+
+def _densify(values: np.ndarray) -> np.ndarray:
+    return np.asarray(pa.array(values).dictionary_encode().indices.to_numpy(), np.int64)
+
+
+def _to_numpy(array: pa.Array, null: int) -> np.ndarray:
+    if array.null_count == len(array) > 0:
+        return np.broadcast_to(np.array(null, array.type.to_pandas_dtype()), len(array))
+    filled = array.fill_null(null) if array.null_count else array
+    return filled.to_numpy(zero_copy_only=False)

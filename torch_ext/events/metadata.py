@@ -1,0 +1,50 @@
+"""What is known of a capture besides its events."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
+
+
+@dataclass
+class Metadata:
+    source: str = "torch_ext"  # what recorded it
+    host: str = ""
+    pid: int = 0
+    rank: int | None = None  # None outside a distributed job
+    world_size: int | None = None
+    origin_unix_ns: int = 0  # the wall-clock time at which start_ns is 0
+    duration_ns: int = 0
+    dropped: int = 0  # events lost to a limit
+    options: list[str] = field(default_factory=list)  # those of OPTIONS that were on
+    threads: dict[int, str] = field(default_factory=dict)  # names, by the thread column
+    notes: list[str] = field(default_factory=list)  # sentences that every table and export shows
+    extra: dict[str, Any] = field(default_factory=dict)  # anything else that JSON can hold
+
+    def all_notes(self) -> list[str]:
+        if not self.dropped:
+            return list(self.notes)
+        return [f"{self.dropped:,} events were dropped at a limit, and are in no total.", *self.notes]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_dict(cls, fields: object) -> "Metadata":
+        """Raises ValueError for a field of the wrong type."""
+        if not isinstance(fields, dict):
+            raise ValueError("its metadata is not a JSON object")
+        metadata = cls()
+        for name, default in vars(cls()).items():
+            value = fields.get(name, default)
+            if not isinstance(value, int | None if default is None else type(default)):
+                raise ValueError(f"its metadata has a bad {name}")
+            setattr(metadata, name, value)
+        metadata.threads = {int(thread): str(name) for thread, name in metadata.threads.items()}
+        metadata.notes = [str(note) for note in metadata.notes]
+        return metadata

@@ -1,0 +1,159 @@
+"""Orders events, and derives parent, lane and self time from nothing but their times."""
+
+import heapq
+
+import numpy as np
+import pyarrow as pa
+
+from . import schema
+from .columns import group, nullable, numbers, put, text
+
+
+def nest(events: pa.Table) -> pa.Table:
+    """Sorts a conformed table by start, outer spans first, and fills ``parent``, ``lane`` and ``self_ns``."""
+    events = _sorted(events)
+    start, duration = numbers(events, "start_ns"), numbers(events, "duration_ns")
+    track = tracks(events)
+    lane = np.zeros(len(events), np.int32)
+    parent = _parents(track, start, duration)
+    if parent is None:
+        loose = _crossing(track, start, duration, text(events, "kind").among("annotation", "step"))
+        lane[loose] = _assign_lanes(track[loose], start[loose], duration[loose])
+        parent = _parents(group(track, lane)[0], start, duration)
+        assert parent is not None
+    own = np.append(duration, 0)  # the last slot takes what rows with no parent subtract
+    np.subtract.at(own, parent, duration)
+    return put(events, parent=nullable(parent, parent >= 0), lane=lane, self_ns=own[:-1])
+
+
+def tracks(events: pa.Table) -> np.ndarray:
+    """A number for each host thread of each rank, and for each stream of each device."""
+    keys = [numbers(events, "rank"), numbers(events, "thread")]
+    on_device = text(events, "kind").among("device")
+    if on_device.any():
+        keys.append(np.where(on_device, text(events, "device").codes + 2, 0))
+    return group(*keys)[0].astype(np.int32)
+
+
+def nearest(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """For each row, the closest marked row among itself and its ancestors, or -1."""
+    found = np.append(parent, np.int32(-1))  # -1 indexes the added slot, and so stays -1
+    rows = np.flatnonzero(marked)
+    if len(rows) == 0:
+        return np.full(len(parent), -1, np.int32)
+    found[rows] = rows
+    while not np.array_equal(jumped := found.take(found), found):
+        found = jumped
+    return found[:-1]
+
+
+def inside(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Whether each row has a marked ancestor."""
+    return np.append(nearest(parent, marked), -1)[parent] >= 0
+
+
+def _sorted(events: pa.Table) -> pa.Table:
+    start, duration = numbers(events, "start_ns"), numbers(events, "duration_ns")
+    order = time_order(start, duration)
+    return events if order is None else schema.take(events, order)
+
+
+def time_order(start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
+    """The stable order by start and then longest first, or None if that is the order already."""
+    order = None
+    if (start[1:] < start[:-1]).any():
+        order = np.argsort(start, kind="stable")
+        start = start[order]
+    tied = np.flatnonzero(start[1:] == start[:-1])
+    first, second = (tied, tied + 1) if order is None else (order[tied], order[tied + 1])
+    if (duration[first] < duration[second]).any():  # ties are few, so only they get the slow sort
+        order = np.arange(len(start)) if order is None else order
+        places = np.union1d(tied, tied + 1)
+        order[places] = order[places][np.lexsort((-duration[order[places]], start[places]))]
+    return order
+
+
+def _on_one_line(
+    track: np.ndarray, start: np.ndarray, duration: np.ndarray
+) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    """Lays the tracks end to end. Gives the rows in that order (None for unchanged), starts and ends."""
+    end = start + duration
+    count = int(track.max(initial=0)) + 1
+    if count == 1:
+        return None, start, end
+    if (int(end.max()) - int(start[0]) + 1) * count >= 2**62:
+        start, end = np.split(np.unique(np.concatenate([start, end]), return_inverse=True)[1], 2)
+    order = _stable_order(track)
+    shift = track[order].astype(np.int64) * (int(end.max()) - int(start[0]) + 1) - start[0]
+    return order, start[order] + shift, end[order] + shift
+
+
+def _stable_order(small: np.ndarray) -> np.ndarray:
+    # NumPy radix-sorts 16-bit keys, which is many times faster.
+    return np.argsort(small.astype(np.min_scalar_type(small.max(initial=0))), kind="stable").astype(np.int32)
+
+
+def _parents(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
+    """Each row's parent or -1; None if two spans of a track overlap in part."""
+    order, start, end = _on_one_line(track, start, duration)
+    is_span = end > start
+    # A row's depth is the number of spans that began before it, less those that have ended.
+    ends = np.sort(end if is_span.all() else end[is_span], kind="stable")
+    depth = np.cumsum(is_span, dtype=np.int32)
+    depth -= is_span
+    depth -= np.searchsorted(ends, start, "right").astype(np.int32)
+    del ends
+    # Ordered by depth, siblings are neighbours, and the first of them directly follows its parent.
+    follows_parent = np.zeros(len(start), bool)
+    follows_parent[1:] = depth[1:] > depth[:-1]
+    by_depth = _stable_order(depth)
+    parent = np.empty(len(start), np.int32)
+    firsts = np.where(follows_parent[by_depth], np.arange(len(start), dtype=np.int32), 0)
+    parent[by_depth] = by_depth[np.maximum.accumulate(firsts)] - 1
+    parent[depth == 0] = -1
+    if ((end > end[parent]) & (parent >= 0)).any():
+        return None
+    if order is not None:
+        parent[order] = np.append(order, np.int32(-1))[parent]
+    return parent
+
+
+def _crossing(track: np.ndarray, start: np.ndarray, duration: np.ndarray, movable: np.ndarray) -> np.ndarray:
+    """Rows without which the rest nest. Of two that cross, a movable one is chosen if there is one."""
+    order, start, end = _on_one_line(track, start, duration)
+    rows = np.arange(len(start)) if order is None else order
+    loose = np.zeros(len(start), bool)
+    # Reversing time turns "outlives the span it began in" into "is outlived by a span begun in it".
+    for first, last, eligible in (
+        (start, end, movable[rows]),
+        (-end, -start, movable[rows]),
+        (start, end, None),
+    ):
+        kept = np.flatnonzero(~loose)
+        kept = kept[np.lexsort((-last[kept], first[kept]))]
+        outlived = kept[_outlived(first[kept], last[kept])]
+        loose[outlived if eligible is None else outlived[eligible[outlived]]] = True
+    return np.sort(rows[loose])
+
+
+def _outlived(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """Whether a later span begins inside each span and ends after it."""
+    past = np.searchsorted(start, end)
+    count = past - np.arange(len(start))
+    outlived = np.zeros(len(start), bool)
+    latest, width = end, 1  # latest[i] is the maximum of end[i : i + width]
+    while width <= count.max(initial=0):
+        rows = np.flatnonzero((count >= width) & (count < 2 * width))
+        outlived[rows] = np.maximum(latest[rows], latest[past[rows] - width]) > end[rows]
+        latest, width = np.maximum(latest[:-width], latest[width:]), 2 * width
+    return outlived
+
+
+def _assign_lanes(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> list[int]:
+    busy: dict[int, list[tuple[int, int]]] = {}  # for each track, a heap of (free from, lane)
+    lanes = []
+    for key, begin, length in zip(track.tolist(), start.tolist(), duration.tolist(), strict=True):
+        heap = busy.setdefault(key, [])
+        lanes.append(heapq.heappop(heap)[1] if heap and heap[0][0] <= begin else len(heap) + 1)
+        heapq.heappush(heap, (begin + length, lanes[-1]))
+    return lanes

@@ -1,0 +1,23 @@
+"""The way from a source's raw rows to a finished event table."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from . import schema
+from .attribution import charge_backward, charge_memory, find_lines
+from .callbacks import Callback
+from .flops import count_flops
+from .metadata import Metadata
+from .nesting import nest
+from .steps import add_step_spans, assign_phases, assign_steps
+
+
+def arrange(rows: pa.Table) -> pa.Table:
+    """One rank's rows, in any order and with any of the optional columns, as a nested table."""
+    return nest(add_step_spans(schema.conform(rows)))
+
+
+def own_callbacks(metadata: Metadata) -> Sequence[Callback]:
+    callbacks = [charge_backward, find_lines, charge_memory, assign_phases, assign_steps]
+    return [*callbacks, count_flops] if "with_flops" in metadata.options else callbacks

@@ -1,0 +1,150 @@
+"""The columns of the event table. docs/source/events.rst says what each holds."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TEXT = pa.dictionary(pa.int32(), pa.string())
+
+SCHEMA = pa.schema(
+    [
+        ("kind", TEXT),  # op, module, annotation, step, runtime, device, memory
+        ("name", TEXT),
+        ("start_ns", pa.int64()),  # since Metadata.origin_unix_ns
+        ("duration_ns", pa.int64()),
+        ("self_ns", pa.int64()),  # derived
+        ("thread", pa.int64()),  # for a device row, the stream or the thread that issued it
+        ("lane", pa.int32()),  # derived: above 0 for a span that does not nest with the rest of its thread
+        ("parent", pa.int32()),  # derived: the row of the innermost enclosing span
+        ("rank", pa.int32()),
+        ("module", TEXT),  # a path, whose parts are joined by dots
+        ("phase", TEXT),  # data, forward, backward, optimizer
+        ("step", pa.int64()),
+        ("device", TEXT),  # cpu, mps, cuda:0
+        ("op", TEXT),  # the op that a device or memory row is charged to
+        ("label", pa.string()),  # an mps signpost's label
+        ("shapes", TEXT),  # JSON, as Kineto's "Input Dims"
+        ("dtypes", TEXT),  # JSON, one entry an argument
+        ("stack", TEXT),  # a "file(line): function" a line, outermost first
+        ("line", TEXT),  # the one frame of the stack that is the user's
+        ("flops", pa.int64()),
+        ("bytes", pa.int64()),  # negative for a free
+        ("allocated_bytes", pa.int64()),  # the device's total after a memory row
+        ("address", pa.int64()),
+        ("sequence", pa.int64()),  # shared by a backward node and the forward op that made it
+        ("attributes", TEXT),  # a JSON object
+        ("instant", pa.bool_()),
+        ("unfinished", pa.bool_()),  # still open when the capture ended
+        ("cut", pa.bool_()),  # events inside it may have been dropped
+    ]
+)
+
+REQUIRED = ("kind", "name", "start_ns", "duration_ns")
+_ZERO_BY_DEFAULT = ("self_ns", "thread", "lane", "rank", "instant", "unfinished", "cut")
+_TIME_LIMIT_NS = 2**61
+
+
+def conform(events: object) -> pa.Table:
+    """``events`` with every column of the schema, in one chunk each. Further columns are kept.
+
+    Raises ValueError, naming the cause, for what cannot be an event table.
+    """
+    if isinstance(events, pa.RecordBatch):
+        events = pa.Table.from_batches([events])
+    if not isinstance(events, pa.Table):
+        raise ValueError(f"events must be a pyarrow.Table, not {type(events).__name__}")
+    names = events.column_names
+    if len(set(names)) < len(names):
+        raise ValueError("two columns of the events have the same name")
+    if missing := [name for name in REQUIRED if name not in names]:
+        raise ValueError(f"the events lack the column {', '.join(missing)}")
+    zeros = _zeros(len(events))
+    columns = {
+        field.name: _conform_column(events[field.name], field, zeros)
+        if field.name in names
+        else _default(field, len(events), zeros)
+        for field in SCHEMA
+    }
+    _check_values(columns)
+    return pa.table(columns | {name: events[name] for name in names if name not in columns})
+
+
+def take(events: pa.Table, rows: np.ndarray) -> pa.Table:
+    """The given rows of a conformed table. Unlike ``Table.take``, it spends nothing on empty columns."""
+    indices = pa.array(rows)
+    filled = [name for name in events.column_names if name in REQUIRED or not is_default(events, name)]
+    return conform(pa.table({name: events[name].take(indices) for name in filled}))
+
+
+def concatenate(*tables: pa.Table) -> pa.Table:
+    """Conformed tables as one. ``parent`` is stale until the result is nested again."""
+    names = dict.fromkeys(name for table in tables for name in table.column_names)
+    filled = [
+        name
+        for name in names
+        if name in REQUIRED or any(name in t.column_names and not is_default(t, name) for t in tables)
+    ]
+    parts = [table.select([name for name in filled if name in table.column_names]) for table in tables]
+    return conform(pa.concat_tables(parts, promote_options="default"))
+
+
+def is_default(events: pa.Table, name: str) -> bool:
+    """Whether a column of the schema holds only what leaving it out would give."""
+    column = events[name]
+    if name in _ZERO_BY_DEFAULT:
+        return not np.frombuffer(column.chunk(0).buffers()[1] or b"", np.uint8).any()
+    return name in SCHEMA.names and column.null_count == len(column)
+
+
+def empty() -> pa.Table:
+    return conform(SCHEMA.empty_table())
+
+
+def _zeros(rows: int) -> pa.Buffer:
+    # Zeroed pages that are never written take no memory, so unused columns are free.
+    return pa.py_buffer(np.zeros(rows + 1, np.int64))
+
+
+def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
+    if field.name in _ZERO_BY_DEFAULT:
+        return pa.Array.from_buffers(field.type, rows, [None, zeros], null_count=0)
+    if field.type == TEXT:
+        return pa.DictionaryArray.from_buffers(TEXT, rows, [zeros, zeros], pa.array([], pa.string()), rows)
+    buffers = [zeros] * field.type.num_buffers
+    return pa.Array.from_buffers(field.type, rows, buffers, null_count=rows)
+
+
+def _conform_column(column: pa.ChunkedArray, field: pa.Field, zeros: pa.Buffer) -> pa.Array:
+    if column.null_count == len(column):
+        if field.name in REQUIRED and len(column):
+            raise ValueError(f"the column {field.name} holds nulls")
+        return _default(field, len(column), zeros)
+    try:
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if field.type != TEXT:
+            array = array.cast(field.type)
+        elif array.type != TEXT or not _has_distinct_values(array):
+            array = array.cast(pa.string()).dictionary_encode()
+    except pa.ArrowException as error:
+        raise ValueError(f"the column {field.name} must hold {_describe(field)}: {error}") from None
+    if array.null_count and field.name in _ZERO_BY_DEFAULT:
+        return array.fill_null(pa.scalar(0).cast(field.type))
+    return array
+
+
+def _has_distinct_values(array: pa.DictionaryArray) -> bool:
+    return not array.dictionary.null_count and len(array.dictionary.unique()) == len(array.dictionary)
+
+
+def _describe(field: pa.Field) -> str:
+    return "text" if field.type == TEXT else str(field.type)
+
+
+def _check_values(columns: dict[str, pa.Array]) -> None:
+    for name in REQUIRED:
+        if columns[name].null_count:
+            raise ValueError(f"the column {name} holds nulls")
+    for name, least in (("start_ns", -_TIME_LIMIT_NS), ("duration_ns", 0)):
+        low, high = (value.as_py() or 0 for value in pc.min_max(columns[name]).values())
+        if low < least or high > _TIME_LIMIT_NS:
+            raise ValueError(f"the column {name} holds {low if low < least else high}, which is out of range")

@@ -1,0 +1,1 @@
+"""The files that profiles are read from and written to. Nothing here imports torch."""

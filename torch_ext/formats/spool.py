@@ -1,0 +1,3 @@
+"""Reads a spool."""
+
+MAGIC = b"TXSPOOL\n"

@@ -1,0 +1,28 @@
+"""Folded stacks, which flamegraph.pl, inferno and speedscope draw."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.columns import group, numbers, sum_by, text
+from .files import PathLike, atomic_write
+
+_SEPARATORS = re.compile(r"[;\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def export_stacks(events: pa.Table, path: PathLike) -> None:
+    """Writes a line for each stack and op: the frames, then the op's self time in nanoseconds."""
+    stack, name = text(events, "stack"), text(events, "name")
+    rows = np.flatnonzero(text(events, "kind").among("op"))
+    backward = text(events, "phase").among("backward")
+    groups, examples = group(stack.codes[rows], name.codes[rows], backward[rows].astype(np.int8))
+    times = sum_by(groups, numbers(events, "self_ns")[rows], len(examples))
+    folded: Counter[str] = Counter()
+    for row, time in zip(rows[examples], times.tolist(), strict=True):
+        frames = (stack.at(row) or "[no Python stack]").split("\n")
+        frames += ["[backward]"] * bool(backward[row]) + [name.at(row) or "[unnamed]"]
+        folded[";".join(_SEPARATORS.sub("_", frame) for frame in frames)] += time
+    with atomic_write(path) as file:
+        file.write("".join(f"{frames} {time}\n" for frames, time in sorted(folded.items()) if time).encode())

@@ -1,0 +1,1 @@
+"""Profiles as people read them. Nothing here imports torch."""
