@@ -1,0 +1,152 @@
+#include "emulator/dispatch/device_kernel.h"
+
+#include "emulator/dispatch/aliases.h"
+#include "emulator/dispatch/host_scope.h"
+#include "emulator/dispatch/refusals.h"
+#include "emulator/runtime/generator.h"
+#include "emulator/runtime/occupancy.h"
+#include "emulator/runtime/stream.h"
+
+namespace torch_ext::emulator {
+namespace {
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind || (type->containedTypes().size() == 1 && holds(type->containedType(0), kind));
+}
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+    }
+  }
+}
+
+// A list may be the caller's own, so it is copied.
+template <class Convert>
+void convert_tensors(c10::IValue& value, Convert convert) {
+  if (value.isTensor()) {
+    value = convert(std::move(value).toTensor());
+  } else if (value.isList()) {
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      if (list.get(i).isTensor()) list.set(i, convert(list.extract(i).toTensor()));
+    }
+    value = std::move(list);
+  }
+}
+
+// A Mac words this by the kind of kernel that notices.
+[[noreturn]] void refuse_mixed_devices(const c10::FunctionSchema& schema, size_t position,
+                                       c10::Device found) {
+  const std::string &op = schema.name(), &argument = schema.arguments()[position].name();
+  std::string phrase;
+  if (op == "aten::linear") {
+    phrase = c10::str(" Tensor for argument ", argument, " is on ", found, " but expected on mps.");
+  } else if (is_one_of(op, {"aten::mm", "aten::addmm"})) {
+    phrase = c10::str(" Tensor for argument '", argument, "' is on CPU, but expected it to be on GPU.");
+  } else if (is_one_of(op, {"aten::index_select", "aten::gather", "aten::bmm", "aten::native_layer_norm",
+                            "aten::native_batch_norm", "aten::nll_loss_forward", "aten::_lstm_mps"})) {
+    phrase = " Placeholder storage has not been allocated on MPS device!";
+  }
+  TORCH_CHECK(false,
+              "Expected all tensors to be on the same device, but found at least two devices, mps:0 and ",
+              found, "!", phrase, " (argument '", argument, "' of ", op, ")");
+}
+
+}  // namespace
+
+void DeviceKernel::study(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const bool indexes = is_one_of(schema.name(), {"aten::index", "aten::_index_put_impl_"});
+  // Their index goes to Metal as a buffer, however small it is.
+  const bool gathers = is_one_of(schema.name(), {"aten::index_select", "aten::gather"});
+  for (size_t position = 0; position < schema.arguments().size(); ++position) {
+    const c10::Argument& argument = schema.arguments()[position];
+    if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator_ = position;
+    if (holds(argument.type(), c10::TypeKind::DeviceObjType)) device_ = position;
+    if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
+    const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+    const bool is_index = indexes && argument.name() == "indices";
+    tensors_.push_back({position, written, is_index, !written && !gathers && !(indexes && position == 0)});
+  }
+  limits_ = limits_of(schema);
+  reads_back_masks_ = indexes;
+  reads_back_ =
+      !indexes && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
+}
+
+void DeviceKernel::check_tensors(const c10::FunctionSchema& schema,
+                                 c10::ArrayRef<c10::IValue> arguments) const {
+  for (const TensorParameter& parameter : tensors_) {
+    for_each_tensor(arguments[parameter.position], [&](const at::Tensor& tensor) {
+      if (tensor.is_mps()) return check_can_compute(tensor.scalar_type());
+      if (tensor.is_cpu() &&
+          (parameter.may_be_on_cpu || (parameter.may_be_cpu_scalar && tensor.dim() == 0))) {
+        return;
+      }
+      TORCH_CHECK(!reads_back_masks_ || parameter.position != 0 || !tensor.is_cpu(),
+                  "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
+      refuse_mixed_devices(schema, parameter.position, tensor.device());
+    });
+  }
+}
+
+// An op whose result's size or value the host needs waits for the stream, as .item() does.
+bool DeviceKernel::waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const {
+  bool waits = reads_back_;
+  if (reads_back_masks_) {
+    for_each_tensor(arguments[1], [&](const at::Tensor& index) {
+      waits |= index.is_cpu() || index.scalar_type() == at::kBool;
+    });
+  }
+  return waits;
+}
+
+void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  std::call_once(studied_, [&] { study(op); });
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t first = stack->size() - schema.arguments().size();
+  c10::IValue* const arguments = stack->data() + first;
+  const c10::ArrayRef<c10::IValue> all(arguments, schema.arguments().size());
+
+  Occupancy occupancy(schema.name());
+  check_tensors(schema, all);
+  for (const BoundLimit& limit : limits_) limit.check(schema, all);
+  if (waits_for_stream(all)) finish_copies();
+  if (generator_) {
+    arguments[*generator_] =
+        RandomBits(arguments[*generator_].toOptional<at::Generator>()).as_cpu_generator();
+  }
+  if (device_) arguments[*device_] = c10::Device(c10::DeviceType::CPU);
+
+  Aliases aliases;
+  HostScope scope(HostScope::kDeviceMemory);
+  for (const TensorParameter& parameter : tensors_) {
+    convert_tensors(arguments[parameter.position], [&](at::Tensor tensor) {
+      return tensor.defined() && tensor.is_mps() ? aliases.to_host(tensor, parameter.written)
+                                                 : std::move(tensor);
+    });
+  }
+  const c10::DispatchKeySet cpu(keys.has(c10::DispatchKey::Sparse) ? c10::DispatchKey::SparseCPU
+                                                                   : c10::DispatchKey::CPU);
+  if (stand_in_.isValid()) {
+    stand_in_.callBoxed(op, cpu, stack);
+  } else {
+    op.redispatchBoxed(cpu, stack);
+  }
+  aliases.write_back();
+  for (size_t result = first; result < stack->size(); ++result) {
+    convert_tensors((*stack)[result],
+                    [&](at::Tensor tensor) { return aliases.to_device(std::move(tensor)); });
+  }
+}
+
+}  // namespace torch_ext::emulator

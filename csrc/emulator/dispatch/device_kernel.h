@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "emulator/dispatch/limits.h"
+
+namespace torch_ext::emulator {
+
+// The mps kernel of one op. It refuses what a Mac refuses, then runs a CPU kernel on aliases of the
+// arguments.
+class DeviceKernel final : public c10::OperatorKernel {
+ public:
+  // With no `stand_in`, the op's own CPU kernel is run.
+  explicit DeviceKernel(c10::KernelFunction stand_in = {}) : stand_in_(std::move(stand_in)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
+
+ private:
+  struct TensorParameter {
+    size_t position;
+    bool written;
+    bool may_be_on_cpu;
+    bool may_be_cpu_scalar;
+  };
+
+  // Worked out at the first call, since most ops are never called.
+  void study(const c10::OperatorHandle& op);
+  void check_tensors(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) const;
+  bool waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const;
+
+  c10::KernelFunction stand_in_;
+  std::once_flag studied_;
+  std::vector<TensorParameter> tensors_;
+  std::optional<size_t> generator_, device_;
+  std::vector<BoundLimit> limits_;
+  bool reads_back_ = false;
+  bool reads_back_masks_ = false;
+};
+
+}  // namespace torch_ext::emulator

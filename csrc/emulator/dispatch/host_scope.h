@@ -1,0 +1,39 @@
+// Running CPU kernels on the device's memory.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace torch_ext::emulator {
+
+// Within it, ops go straight to their kernels, unseen by autograd, autocast, modes and profilers.
+class HostScope {
+ public:
+  enum Memory { kHostMemory, kDeviceMemory };
+
+  // `memory` says where new CPU tensors are put.
+  explicit HostScope(Memory memory);
+  ~HostScope();
+  HostScope(const HostScope&) = delete;
+  HostScope& operator=(const HostScope&) = delete;
+
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_;
+  bool was_recording_;
+  bool was_allocating_on_device_;
+};
+
+// A CPU storage over the same bytes, which it does not own. If it is resized, it gets new device memory.
+c10::Storage host_twin(const c10::Storage& storage);
+// A tensor with the dtype and geometry of `model`, on `storage` and on that storage's device.
+at::Tensor view_on(c10::Storage storage, const at::Tensor& model);
+
+inline at::Tensor host_view(const at::Tensor& tensor) {
+  return view_on(host_twin(tensor.storage()), tensor);
+}
+
+// Shares the data, but no Python object, autograd history or later change of shape.
+inline at::Tensor plain_view(const at::Tensor& tensor) {
+  return view_on(tensor.storage(), tensor);
+}
+
+}  // namespace torch_ext::emulator

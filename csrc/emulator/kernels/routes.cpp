@@ -1,0 +1,113 @@
+#include <ATen/ops/_convolution_native.h>
+#include <ATen/ops/_lstm_mps.h>
+#include <ATen/ops/_mps_convolution.h>
+#include <ATen/ops/_mps_convolution_transpose.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/_scaled_dot_product_attention_math_for_mps.h>
+#include <ATen/ops/convolution_backward_native.h>
+#include <ATen/ops/mps_convolution_backward.h>
+#include <ATen/ops/mps_convolution_transpose_backward.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
+#include <c10/core/GradMode.h>
+
+#include "emulator/kernels/kernels.h"
+
+namespace torch_ext::emulator {
+namespace {
+
+void check_same_type(const Tensor& input, const Tensor& other, const char* role) {
+  TORCH_CHECK(!other.defined() || input.options().type_equal(other.options()), "Input type (",
+              input.toString(), ") and ", role, " type (", other.toString(), ") should be the same");
+}
+
+// torch answers these without asking a backend.
+bool is_empty_convolution(const Tensor& input) {
+  return input.dim() < 2 || input.size(0) == 0 || input.size(1) == 0;
+}
+
+// Lines a vector up with the channels of `batch`.
+Tensor along_channels(const Tensor& vector, const Tensor& batch) {
+  std::vector<int64_t> shape(batch.dim(), 1);
+  shape[1] = -1;
+  return vector.reshape(shape);
+}
+
+}  // namespace
+
+Tensor route_convolution(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                         IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
+                         IntArrayRef output_padding, int64_t groups, bool benchmark, bool deterministic,
+                         bool cudnn, bool tf32) {
+  if (is_empty_convolution(input)) {
+    return at::native::_convolution(input, weight, bias, stride, padding, dilation, transposed,
+                                    output_padding, groups, benchmark, deterministic, cudnn, tf32);
+  }
+  check_same_type(input, weight, "weight");
+  check_same_type(input, bias.value_or(Tensor()), "bias");
+  if (!transposed) return at::_mps_convolution(input, weight, bias, padding, stride, dilation, groups);
+  Tensor output =
+      at::_mps_convolution_transpose(input, weight, padding, output_padding, stride, dilation, groups);
+  if (bias && bias->defined()) {
+    TORCH_CHECK(bias->dim() == 1 && bias->size(0) == output.size(1),
+                "expected bias to be 1-dimensional with ", output.size(1), " elements, but got bias of size ",
+                bias->sizes(), " instead");
+    output.add_(along_channels(*bias, output));
+  }
+  return output;
+}
+
+ThreeTensors route_convolution_backward(const Tensor& grad, const Tensor& input, const Tensor& weight,
+                                        at::OptionalIntArrayRef bias_sizes, IntArrayRef stride,
+                                        IntArrayRef padding, IntArrayRef dilation, bool transposed,
+                                        IntArrayRef output_padding, int64_t groups,
+                                        std::array<bool, 3> wanted) {
+  if (is_empty_convolution(input)) {
+    return at::native::convolution_backward(grad, input, weight, bias_sizes, stride, padding, dilation,
+                                            transposed, output_padding, groups, wanted);
+  }
+  if (!transposed)
+    return at::mps_convolution_backward(input, grad, weight, padding, stride, dilation, groups, wanted);
+  auto [grad_input, grad_weight] = at::mps_convolution_transpose_backward(
+      input, grad, weight, padding, output_padding, stride, dilation, groups, {wanted[0], wanted[1]});
+  std::vector<int64_t> all_but_channels{0};
+  for (int64_t dim = 2; dim < grad.dim(); ++dim) all_but_channels.push_back(dim);
+  return {grad_input, grad_weight, wanted[2] ? grad.sum(all_but_channels) : Tensor()};
+}
+
+// torch.compile runs this on fake tensors, so it must not ask for a concrete size.
+Tensor route_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                       const OptionalTensor& mask, double dropout, bool causal, std::optional<double> scale,
+                       bool grouped) {
+  TORCH_CHECK(query.dtype() == key.dtype() && query.dtype() == value.dtype(),
+              "Expected query, key, and value to have the same dtype, but got ", query.dtype(), ", ",
+              key.dtype(), " and ", value.dtype());
+  TORCH_CHECK(query.device() == key.device() && query.device() == value.device(),
+              "Expected query, key, and value to have the same device type, but got ", query.device(), ", ",
+              key.device(), " and ", value.device());
+  TORCH_CHECK(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
+              "Expected query, key, and value to all be at least 2 dimensional");
+  OptionalTensor bias = mask && mask->defined() ? mask : std::nullopt;
+  if (bias && bias->scalar_type() == at::kBool) {
+    bias = at::where(*bias, 0.0, at::scalar_tensor(-INFINITY, bias->options().dtype(query.dtype())));
+  }
+  TORCH_CHECK(!bias || bias->scalar_type() == at::kFloat || bias->dtype() == query.dtype(),
+              "Expected attn_mask dtype to be bool or float or to match query dtype, but got ",
+              bias->dtype());
+  const bool needs_grad =
+      c10::GradMode::is_enabled() && (query.requires_grad() || key.requires_grad() || value.requires_grad() ||
+                                      (bias && bias->requires_grad()));
+  const auto kernel = needs_grad || dropout != 0 ? at::_scaled_dot_product_attention_math
+                                                 : at::_scaled_dot_product_attention_math_for_mps;
+  return std::get<0>(kernel(query, key, value, bias, dropout, causal, std::nullopt, scale, grouped));
+}
+
+ThreeTensors route_lstm(const Tensor& input, TensorList state, TensorList weights, bool has_biases,
+                        int64_t layers, double dropout, bool train, bool bidirectional, bool batch_first) {
+  TORCH_CHECK(state.size() == 2, "lstm expects two hidden states");
+  auto results =
+      at::_lstm_mps(input, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first);
+  return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
+}
+
+}  // namespace torch_ext::emulator

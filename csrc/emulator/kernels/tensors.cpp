@@ -1,0 +1,162 @@
+#define AT_PER_OPERATOR_HEADERS
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/view_native.h>
+#include <c10/util/ScopeExit.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "emulator/dispatch/aliases.h"
+#include "emulator/dispatch/host_scope.h"
+#include "emulator/dispatch/refusals.h"
+#include "emulator/kernels/kernels.h"
+#include "emulator/kernels/storage.h"
+#include "emulator/runtime/memory.h"
+#include "emulator/runtime/occupancy.h"
+#include "emulator/runtime/stream.h"
+
+namespace torch_ext::emulator {
+namespace {
+
+constexpr c10::DispatchKeySet kDense(c10::DispatchKey::MPS);
+
+// True inside .to(), where the target of a copy is new and uninitialized.
+thread_local bool making_target = false;
+
+at::ScalarType checked_dtype(std::optional<at::ScalarType> dtype, IntArrayRef size, std::optional<bool> pin) {
+  TORCH_CHECK(!pin.value_or(false), "Only dense CPU tensors can be pinned");
+  check_can_exist(c10::dtype_or_default(dtype), size.size());
+  return c10::dtype_or_default(dtype);
+}
+
+// torch.use_deterministic_algorithms promises that torch.empty gives NaN, or the largest integer.
+Tensor filled_if_deterministic(Tensor tensor) {
+  if (at::globalContext().deterministicAlgorithms() &&
+      at::globalContext().deterministicFillUninitializedMemory()) {
+    HostScope scope(HostScope::kHostMemory);
+    const auto count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+    const Tensor whole = host_view(tensor).as_strided({count}, {1});
+    whole.copy_(whole.new_empty({}));
+  }
+  return tensor;
+}
+
+// Hands whole pages back to the system, which is far cheaper than writing to them.
+void zero_fresh_memory(char* data, size_t bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t head = -reinterpret_cast<uintptr_t>(data) % page;
+  const size_t middle = bytes > head ? (bytes - head) / page * page : 0;
+  if (middle < 16 * page || madvise(data + head, middle, MADV_DONTNEED) != 0) {
+    std::memset(data, 0, bytes);
+  } else {
+    std::memset(data, 0, head);
+    std::memset(data + head + middle, 0, bytes - head - middle);
+  }
+}
+
+void copy_now(const Tensor& target, const Tensor& source) {
+  Aliases aliases;
+  HostScope scope(HostScope::kHostMemory);
+  const Tensor to = target.is_mps() ? aliases.to_host(target, true) : plain_view(target);
+  to.copy_(source.is_mps() ? aliases.to_host(source, false) : source);
+}
+
+}  // namespace
+
+Tensor empty(IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+             std::optional<at::Device>, std::optional<bool> pin, std::optional<at::MemoryFormat> format) {
+  return filled_if_deterministic(
+      at::detail::empty_generic(size, device_allocator(), kDense, checked_dtype(dtype, size, pin), format));
+}
+
+Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<at::ScalarType> dtype,
+                     std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool> pin) {
+  return filled_if_deterministic(at::detail::empty_strided_generic(size, stride, device_allocator(), kDense,
+                                                                   checked_dtype(dtype, size, pin)));
+}
+
+Tensor zero_tensor(IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                   std::optional<at::Device>, std::optional<bool> pin) {
+  struct NoMemory final : c10::Allocator {
+    c10::DataPtr allocate(size_t) override { return {nullptr, the_device()}; }
+    void copy_data(void*, const void*, size_t) const override {}
+  };
+  static auto* const allocator = new NoMemory;
+  return at::detail::empty_generic(size, allocator, kDense.add(c10::DispatchKey::ZeroTensor),
+                                   checked_dtype(dtype, size, pin), std::nullopt);
+}
+
+Tensor& set_to_nothing(Tensor& self) {
+  self.set_(c10::Storage(c10::Storage::use_byte_size_t(), 0, device_allocator(), true), 0, {0}, {});
+  return self;
+}
+
+Tensor view_as_dtype(const Tensor& self, at::ScalarType dtype) {
+  check_can_exist(dtype, 0);
+  return at::native::view_dtype(self, dtype);
+}
+
+Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
+  TORCH_CHECK(!target._is_zerotensor(), "ZeroTensors are immutable.");
+  const bool converts = target.scalar_type() != source.scalar_type();
+  // An upload is converted on the CPU, and everything else on the device.
+  if (converts && source.is_mps()) {
+    check_can_compute(source.scalar_type());
+    check_can_compute(target.scalar_type());
+  }
+  Occupancy occupancy("aten::copy_");
+  if (target.is_mps() == source.is_mps() || target.numel() == 0) {
+    copy_now(target, source);
+  } else if (!non_blocking || source._is_zerotensor()) {
+    finish_copies();
+    copy_now(target, source);
+  } else if (target.is_mps()) {
+    deliver_downloads_to(source.storage().unsafeGetStorageImpl());
+    copy_now(target, source);
+    // Any other source is first copied to a buffer that the user cannot reach.
+    if (!converts && source.is_non_overlapping_and_dense()) watch_upload(source);
+  } else {
+    // Whatever can go wrong must do so now, not at the synchronization.
+    TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "The size of the source ",
+                source.sizes(), " must match the size of the target ", target.sizes());
+    at::assert_no_internal_overlap(target);
+    // Recycled memory often holds the right values by chance, which would hide a read that comes too early.
+    if (making_target) {
+      zero_fresh_memory(static_cast<char*>(target.storage().mutable_data()), target.storage().nbytes());
+    }
+    queue_download(target, source);
+  }
+  return target;
+}
+
+Tensor to_copy(const Tensor& self, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
+               std::optional<at::Device> device, std::optional<bool> pin, bool non_blocking,
+               std::optional<at::MemoryFormat> format) {
+  const bool was_making_target = std::exchange(making_target, true);
+  const auto restore = c10::make_scope_exit([&] { making_target = was_making_target; });
+  return at::native::_to_copy(self, dtype, layout, device, pin, non_blocking, format);
+}
+
+Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  return target.copy_(source, non_blocking);
+}
+
+Tensor copy_from_and_resize(const Tensor& source, const Tensor& target) {
+  return target.resize_(source.sizes()).copy_(source);
+}
+
+void resize_storage(c10::StorageImpl& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  before_write(&storage);
+  c10::DataPtr data = device_allocator()->allocate(bytes);
+  if (data && storage.data()) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  storage.set_data_ptr(std::move(data));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace torch_ext::emulator

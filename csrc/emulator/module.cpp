@@ -1,0 +1,82 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <future>
+
+#include "emulator/dispatch/registration.h"
+#include "emulator/kernels/storage.h"
+#include "emulator/runtime/autograd_thread.h"
+#include "emulator/runtime/hooks.h"
+#include "emulator/runtime/memory.h"
+#include "emulator/runtime/reports.h"
+#include "emulator/runtime/stream.h"
+
+namespace py = pybind11;
+
+namespace torch_ext::emulator {
+namespace {
+
+py::handle reports;  // the module torch_ext.emulator.reports, kept for ever
+
+// Waits until the thread has had the GIL. One that first asks for it while Python exits aborts the process.
+void start_autograd_thread_and_wait() {
+  auto has_gil = std::make_shared<std::promise<void>>();
+  const bool started = start_autograd_thread([has_gil] {
+    PyGILState_Ensure();  // autograd releases it
+    has_gil->set_value();
+  });
+  py::gil_scoped_release release;
+  if (started) has_gil->get_future().wait();
+}
+
+void start(std::vector<std::string> dense, std::vector<std::string> sparse,
+           std::vector<std::string> compressed_sparse, bool fall_back, py::object reports_module) {
+  reports = reports_module.release();
+  register_kernels({std::move(dense), std::move(sparse), std::move(compressed_sparse)}, fall_back);
+  start_autograd_thread_and_wait();
+  install_hooks();
+}
+
+}  // namespace
+
+CallSite find_call_site() {
+  py::gil_scoped_acquire gil;
+  const py::tuple site = reports.attr("find_call_site")();
+  return {site[0].cast<py::bytes>(), site[1].cast<int>()};
+}
+
+void report_changed_upload(const CallSite& upload) {
+  py::gil_scoped_acquire gil;
+  reports.attr("changed_upload")(py::bytes(upload.file), upload.line);
+}
+
+void report_concurrent_use(const std::string& op) {
+  py::gil_scoped_acquire gil;
+  reports.attr("concurrent_use")(op);
+}
+
+void report_fallback(const std::string& op) {
+  py::gil_scoped_acquire gil;
+  reports.attr("fallback")(op);
+}
+
+PYBIND11_MODULE(_emulator, m) {
+  m.def("obstacle", &obstacle_to_hooks);
+  m.def("start", &start);
+  m.def("set_memory_size", &set_memory_size);
+  m.def("set_watermarks", [](double high, double low) {
+    set_high_watermark(high);
+    set_low_watermark(low);
+  });
+  m.def("set_macos_version", &set_macos_version);
+  m.def("synchronize_count", &synchronize_count);
+  m.def("resize_storage", [](uintptr_t storage, size_t bytes) {
+    try {
+      resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), bytes);
+    } catch (const c10::Error& error) {
+      throw std::runtime_error(error.what_without_backtrace());
+    }
+  });
+}
+
+}  // namespace torch_ext::emulator

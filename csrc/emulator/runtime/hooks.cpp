@@ -1,0 +1,165 @@
+#include "emulator/runtime/hooks.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <sstream>
+
+#include "emulator/runtime/events.h"
+#include "emulator/runtime/generator.h"
+#include "emulator/runtime/host_memory.h"
+#include "emulator/runtime/in_place.h"
+#include "emulator/runtime/memory.h"
+#include "emulator/runtime/stream.h"
+
+namespace torch_ext::emulator {
+namespace {
+
+std::atomic<unsigned> macos_major{0}, macos_minor{0};
+std::atomic<bool> tracing{false};
+
+// Holds no state: see replace_in_place.
+struct Hooks final : at::MPSHooksInterface {
+  void init() const override {}
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasMPS() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  c10::DeviceIndex deviceCount() const override { return 1; }
+  c10::Device getDeviceFromPtr(void*) const override { return the_device(); }
+  bool isOnMacOSorNewer(unsigned major, unsigned minor) const override {
+    return is_on_macos_or_newer(major, minor);
+  }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return default_generator(); }
+  at::Generator getNewGenerator(c10::DeviceIndex) const override { return new_generator(); }
+
+  void deviceSynchronize() const override { synchronize(); }
+  void commitStream() const override {}
+  void* getCommandBuffer() const override { refuse("a command buffer"); }
+  void* getDispatchQueue() const override { refuse("a dispatch queue"); }
+
+  c10::Allocator* getMPSDeviceAllocator() const override { return device_allocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  void emptyCache() const override { empty_cache(); }
+  size_t getCurrentAllocatedMemory() const override { return allocated_bytes(); }
+  size_t getDriverAllocatedMemory() const override { return reserved_bytes(); }
+  size_t getRecommendedMaxMemory() const override { return memory_size(); }
+  size_t getMaxBufferLength() const override { return memory_size(); }
+  void setMemoryFraction(double ratio) const override { set_high_watermark(ratio); }
+
+  // There is no Instruments to send signposts to, so only the checks remain.
+  void profilerStartTrace(const std::string& mode, bool) const override {
+    TORCH_CHECK(!tracing, "Tracing Signposts is already enabled");
+    std::istringstream words(mode);
+    bool any = false;
+    for (std::string word; std::getline(words, word, ',');) {
+      TORCH_CHECK(word.empty() || word == "interval" || word == "event",
+                  "Invalid Signpost trace mode: ", word);
+      any |= !word.empty();
+    }
+    tracing = any;
+  }
+  void profilerStopTrace() const override { tracing = false; }
+
+  uint32_t acquireEvent(bool timed) const override { return acquire_event(timed); }
+  void releaseEvent(uint32_t id) const override { release_event(id); }
+  void recordEvent(uint32_t id) const override { record_event(id); }
+  void waitForEvent(uint32_t id) const override { wait_for_event(id); }
+  void synchronizeEvent(uint32_t id) const override { synchronize_event(id); }
+  bool queryEvent(uint32_t id) const override { return query_event(id); }
+  double elapsedTimeOfEvents(uint32_t start, uint32_t end) const override {
+    return milliseconds_between(start, end);
+  }
+
+  [[noreturn]] static void refuse(const char* what) {
+    TORCH_CHECK(false, "The emulated mps device cannot give ", what, ": that needs Metal.");
+  }
+};
+
+// Overrides what a Mac's guard does and no more, so that what a Mac refuses is refused here.
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  static c10::Stream the_stream() { return c10::Stream(c10::Stream::DEFAULT, the_device()); }
+  static uint32_t id_of(void* event) { return reinterpret_cast<uintptr_t>(event); }
+
+  c10::DeviceType type() const override { return c10::DeviceType::MPS; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::Device getDevice() const override { return the_device(); }
+  c10::Device exchangeDevice(c10::Device) const override { return the_device(); }
+  void uncheckedSetDevice(c10::Device) const noexcept override {}
+  void setDevice(c10::Device device) const override {
+    TORCH_CHECK(device.is_mps(), "Expected a MPS device, but got ", device);
+  }
+
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    using enum c10::ScalarType;
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = 0;
+    for (const auto dtype : {Bool, Byte, Char, Short, Int, Long, UInt16, UInt32, UInt64, Half, BFloat16,
+                             Float, ComplexHalf, ComplexFloat}) {
+      capability.capability_data.capability_bits |= uint64_t{1} << static_cast<int>(dtype);
+    }
+    return capability;
+  }
+
+  c10::Stream getStream(c10::Device) const override { return the_stream(); }
+  c10::Stream getDefaultStream(c10::Device) const override { return the_stream(); }
+  c10::Stream getNewStream(c10::Device, int) const override { return the_stream(); }
+  c10::Stream exchangeStream(c10::Stream) const override { return the_stream(); }
+  void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
+
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
+    if (*event == nullptr) {
+      *event = reinterpret_cast<void*>(uintptr_t{acquire_event(flag == c10::EventFlag::BACKEND_DEFAULT)});
+    }
+    record_event(id_of(*event));
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { release_event(id_of(event)); }
+  void block(void*, const c10::Stream&) const override {}
+  bool queryEvent(void* event) const override { return event == nullptr || query_event(id_of(event)); }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) synchronize_event(id_of(event));
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
+    return milliseconds_between(id_of(start), id_of(end));
+  }
+};
+
+}  // namespace
+
+std::string obstacle_to_hooks() {
+  const at::MPSHooksInterface& cached = at::detail::getMPSHooks();
+  // Registering a key twice would end the process.
+  if (at::MPSHooksRegistry()->Has("MPSHooks") || typeid(cached) != typeid(at::MPSHooksInterface)) {
+    return "something else has registered MPS hooks in this process";
+  }
+  return can_redirect_cpu_allocator() ? "" : "this build of torch has a CPU allocator of an unknown kind";
+}
+
+void install_hooks() {
+  // torch allows one accelerator in a build. With its CUDA hooks blank, it looks as it does on a Mac.
+  if (at::detail::getCUDAHooks().isBuilt())
+    replace_in_place<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
+  default_generator();
+  redirect_cpu_allocator();
+  c10::SetAllocator(c10::DeviceType::MPS, device_allocator());
+  c10::impl::registerDeviceGuard(c10::DeviceType::MPS, new Guard);
+  at::MPSHooksRegistry()->Register("MPSHooks", [] { return std::make_unique<Hooks>(); });
+  // torch asks the registry only once, and any check of availability has done so.
+  replace_in_place<Hooks>(at::detail::getMPSHooks());
+}
+
+void set_macos_version(unsigned major, unsigned minor) {
+  macos_major = major;
+  macos_minor = minor;
+}
+
+bool is_on_macos_or_newer(unsigned major, unsigned minor) {
+  return std::pair<unsigned, unsigned>(macos_major, macos_minor) >= std::pair(major, minor);
+}
+
+}  // namespace torch_ext::emulator

@@ -1,0 +1,107 @@
+#include "emulator/runtime/host_memory.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <cstring>
+#include <map>
+#include <string_view>
+#include <typeinfo>
+
+#include "emulator/runtime/fork_safe_mutex.h"
+#include "emulator/runtime/in_place.h"
+#include "emulator/runtime/memory.h"
+
+namespace torch_ext::emulator {
+namespace {
+
+struct PlainAllocator : c10::Allocator {
+  void copy_data(void* to, const void* from, size_t count) const override { std::memcpy(to, from, count); }
+};
+
+struct PinnedAllocator final : PlainAllocator {
+  static inline auto& sizes = *new std::map<const char*, size_t>;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    bytes = std::max<size_t>(bytes, 1);
+    void* data = c10::alloc_cpu(bytes);
+    std::lock_guard lock(fork_safe_mutex<PinnedAllocator>());
+    sizes[static_cast<char*>(data)] = bytes;
+    return {data, data, &release, c10::DeviceType::CPU};
+  }
+
+  static void release(void* data) {
+    std::lock_guard lock(fork_safe_mutex<PinnedAllocator>());
+    sizes.erase(static_cast<char*>(data));
+    c10::free_cpu(data);
+  }
+};
+
+struct DisguisedAllocator final : PlainAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr data = device_allocator()->allocate(bytes);
+    data.unsafe_set_device(c10::DeviceType::CPU);
+    return data;
+  }
+};
+
+thread_local bool allocating_on_device = false;
+
+// Takes the place of torch's default allocator, rather than being set over it. Wrappers that profilers put in
+// and take out with SetCPUAllocator then end here, whichever came first.
+struct RedirectingAllocator final : PlainAllocator {
+  alignas(void*) static inline char original_bytes[sizeof(void*)];
+
+  static c10::Allocator& original() {
+    return *std::launder(reinterpret_cast<c10::Allocator*>(original_bytes));
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    return allocating_on_device ? disguised_device_allocator()->allocate(bytes) : original().allocate(bytes);
+  }
+
+  // oneDNN keeps bare pointers, which may be of either kind.
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* data) {
+      if (!free_if_device_memory(data)) original().raw_deallocate(data);
+    };
+  }
+};
+
+}  // namespace
+
+c10::Allocator* pinned_allocator() {
+  static auto* const allocator = new PinnedAllocator;
+  return allocator;
+}
+
+bool is_pinned(const void* data) {
+  const auto* address = static_cast<const char*>(data);
+  std::lock_guard lock(fork_safe_mutex<PinnedAllocator>());
+  auto block = PinnedAllocator::sizes.upper_bound(address);
+  if (block == PinnedAllocator::sizes.begin()) return false;
+  --block;
+  return address < block->first + block->second;
+}
+
+c10::Allocator* disguised_device_allocator() {
+  static auto* const allocator = new DisguisedAllocator;
+  return allocator;
+}
+
+bool can_redirect_cpu_allocator() {
+  const c10::Allocator& allocator = *c10::GetDefaultCPUAllocator();
+  return std::string_view(typeid(allocator).name()).ends_with("DefaultCPUAllocatorE");
+}
+
+void redirect_cpu_allocator() {
+  const c10::Allocator& allocator = *c10::GetDefaultCPUAllocator();
+  std::memcpy(RedirectingAllocator::original_bytes, static_cast<const void*>(&allocator), sizeof(void*));
+  replace_in_place<RedirectingAllocator>(allocator);
+}
+
+bool set_allocating_on_device(bool on) {
+  return std::exchange(allocating_on_device, on);
+}
+
+}  // namespace torch_ext::emulator

@@ -1,0 +1,225 @@
+#include "emulator/runtime/memory.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <atomic>
+#include <bit>
+#include <cstdlib>
+#include <cstring>
+#include <iomanip>
+#include <sstream>
+#include <unordered_set>
+
+#include "emulator/runtime/fork_safe_mutex.h"
+#include "emulator/runtime/stream.h"
+
+namespace torch_ext::emulator {
+namespace {
+
+constexpr size_t kGranule = 256;
+constexpr int kStepBits = 3;  // eight block sizes between one power of two and the next
+
+// Sits just before the data.
+struct alignas(64) Block {
+  size_t capacity;
+  size_t charged;
+  Block* next_free;
+};
+
+size_t round_up(size_t size, size_t step) {
+  return (size + step - 1) & ~(step - 1);
+}
+
+// Few distinct sizes, so that a tensor that grows a little at a time reuses blocks.
+size_t capacity_for(size_t size) {
+  return round_up(size, std::max(kGranule, std::bit_floor(size) >> kStepBits));
+}
+
+size_t list_for(size_t capacity) {
+  const int shift = std::bit_width(capacity) - 1 - kStepBits;
+  return (static_cast<size_t>(shift) << kStepBits) + (capacity >> shift) - (1 << kStepBits);
+}
+
+std::string readable(double bytes) {
+  const char* unit = "bytes";
+  for (const char* larger : {"KiB", "MiB", "GiB"}) {
+    if (bytes <= 1024) break;
+    bytes /= 1024;
+    unit = larger;
+  }
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(*unit == 'b' ? 0 : 2) << bytes << ' ' << unit;
+  return text.str();
+}
+
+void free_block(void* data);
+
+struct DeviceAllocator final : c10::DeviceAllocator {
+  // Read without the lock.
+  std::atomic<size_t> allocated{0}, reserved{0}, size{0};
+  std::atomic<double> high_watermark{0}, low_watermark{0};
+
+  std::mutex& mutex = fork_safe_mutex<DeviceAllocator>();
+  c10::CachingAllocator::Stat allocated_stat, reserved_stat;
+  std::array<Block*, (64 << kStepBits)> free_lists{};
+  std::unordered_set<void*> data_of_blocks;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes == 0) return {nullptr, nullptr, &free_block, the_device()};
+    TORCH_CHECK(bytes < (size_t{1} << 62), "Invalid buffer size: ", readable(bytes));
+    const size_t charged = round_up(bytes, kGranule);
+    Block* block = take(charged);
+    if (block == nullptr) {
+      release_download_sources();
+      block = take(charged);
+    }
+    TORCH_CHECK(block != nullptr, "MPS backend out of memory (MPS allocated: ", readable(allocated),
+                ", other allocations: 0 bytes, max allowed: ", readable(high_watermark * size),
+                "). Tried to allocate ", readable(charged),
+                " on the emulated device. PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit.");
+    return {block + 1, block + 1, &free_block, the_device()};
+  }
+
+  // Null when the limit forbids it.
+  Block* take(size_t charged) {
+    const size_t capacity = capacity_for(charged);
+    std::lock_guard lock(mutex);
+    if (is_over(high_watermark, allocated + charged)) return nullptr;
+    Block*& head = free_lists[list_for(capacity)];
+    Block* block = head != nullptr ? std::exchange(head, head->next_free) : reserve(capacity);
+    block->charged = charged;
+    allocated_stat.increase(charged);
+    allocated.store(allocated_stat.current, std::memory_order_relaxed);
+    return block;
+  }
+
+  Block* reserve(size_t capacity) {
+    if (is_over(low_watermark, reserved + capacity) || is_over(high_watermark, reserved + capacity)) {
+      release_cached();
+    }
+    auto* block = static_cast<Block*>(std::aligned_alloc(alignof(Block), sizeof(Block) + capacity));
+    TORCH_CHECK(block != nullptr, "MPS backend out of memory: the host has no ", readable(capacity),
+                " left for the emulated device.");
+    block->capacity = capacity;
+    data_of_blocks.insert(block + 1);
+    reserved_stat.increase(capacity);
+    reserved.store(reserved_stat.current, std::memory_order_relaxed);
+    return block;
+  }
+
+  bool is_over(double watermark, size_t bytes) const { return watermark > 0 && bytes > watermark * size; }
+
+  void give_back(void* data) {
+    Block* block = static_cast<Block*>(data) - 1;
+    block->next_free = std::exchange(free_lists[list_for(block->capacity)], block);
+    allocated_stat.decrease(block->charged);
+    allocated.store(allocated_stat.current, std::memory_order_relaxed);
+  }
+
+  void release_cached() {
+    for (Block*& head : free_lists) {
+      while (head != nullptr) {
+        Block* block = std::exchange(head, head->next_free);
+        reserved_stat.decrease(block->capacity);
+        data_of_blocks.erase(block + 1);
+        std::free(block);
+      }
+    }
+    reserved.store(reserved_stat.current, std::memory_order_relaxed);
+  }
+
+  void emptyCache(c10::MempoolId_t = {0, 0}) override {
+    finish_copies();  // Metal waits for the stream before it releases buffers
+    std::lock_guard lock(mutex);
+    release_cached();
+  }
+
+  // A Mac keeps these two statistics and no others.
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    std::lock_guard lock(mutex);
+    stats.allocated_bytes[all] = allocated_stat;
+    stats.reserved_bytes[all] = reserved_stat;
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex) override {
+    std::lock_guard lock(mutex);
+    allocated_stat.reset_accumulated();
+    reserved_stat.reset_accumulated();
+  }
+
+  void resetPeakStats(c10::DeviceIndex) override {
+    std::lock_guard lock(mutex);
+    allocated_stat.reset_peak();
+    reserved_stat.reset_peak();
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+    const size_t total = size;
+    return {total - std::min<size_t>(total, reserved), total};
+  }
+
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
+  void copy_data(void* to, const void* from, size_t count) const override { std::memcpy(to, from, count); }
+};
+
+// Never destroyed: tensors are freed until the process ends.
+DeviceAllocator& allocator = *new DeviceAllocator;
+
+void free_block(void* data) {
+  if (data == nullptr) return;
+  std::lock_guard lock(allocator.mutex);
+  allocator.give_back(data);
+}
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  return &allocator;
+}
+
+bool is_device_memory(const c10::DataPtr& data) {
+  return data.get_deleter() == &free_block;
+}
+
+bool free_if_device_memory(void* data) {
+  std::lock_guard lock(allocator.mutex);
+  if (!allocator.data_of_blocks.contains(data)) return false;
+  allocator.give_back(data);
+  return true;
+}
+
+void empty_cache() {
+  allocator.emptyCache();
+}
+
+size_t allocated_bytes() {
+  return allocator.allocated.load(std::memory_order_relaxed);
+}
+
+size_t reserved_bytes() {
+  return allocator.reserved.load(std::memory_order_relaxed);
+}
+
+size_t memory_size() {
+  return allocator.size;
+}
+
+void set_memory_size(size_t bytes) {
+  allocator.size = bytes;
+}
+
+void set_high_watermark(double ratio) {
+  TORCH_CHECK(ratio >= 0 && ratio <= 2, "invalid high watermark ratio ", ratio);
+  allocator.high_watermark = ratio;
+}
+
+void set_low_watermark(double ratio) {
+  allocator.low_watermark = ratio;
+}
+
+}  // namespace torch_ext::emulator

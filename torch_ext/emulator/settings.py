@@ -1,0 +1,80 @@
+"""The device's settings: the arguments of ``emulate``, and the variables that torch reads on a Mac."""
+
+import operator
+import os
+import re
+
+DEFAULT_MACOS_VERSION = (15, 6)
+_OLDEST_MACOS = 14
+_UNITS = {"": 1, "b": 1} | {
+    f"{letter}{suffix}": base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def is_requested() -> bool:
+    return os.environ.get("TORCH_EXT_EMULATE_MPS", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def default_memory() -> int:
+    """What Metal recommends on a Mac with this machine's RAM."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+
+
+def parse_memory(memory: int | str) -> int:
+    if isinstance(memory, str):
+        match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", memory.lower())
+        if not match or match[2] not in _UNITS:
+            raise ValueError(f"memory must be a size such as '8GiB' or '500MB', not {memory!r}")
+        size = int(float(match[1]) * _UNITS[match[2]])
+    elif isinstance(memory, bool) or not hasattr(memory, "__index__"):
+        raise TypeError(f"memory must be a whole number of bytes or a string such as '8GiB', not {memory!r}")
+    else:
+        size = operator.index(memory)
+    if not 0 < size < 2**60:
+        raise ValueError(f"memory must be more than 0 and less than 2**60 bytes, not {memory!r}")
+    return size
+
+
+def parse_macos_version(version: str | tuple[int, ...]) -> tuple[int, int]:
+    text = ".".join(map(str, version)) if isinstance(version, tuple | list) else str(version)
+    match = re.fullmatch(r"\s*(\d{1,4})(?:\.(\d{1,4}))?(?:\.\d+)?\s*", text)
+    if not match:
+        raise ValueError(f"macos_version must be a version such as '15.1' or (15, 1), not {version!r}")
+    if int(match[1]) < _OLDEST_MACOS:
+        raise ValueError(f"torch supports mps on macOS {_OLDEST_MACOS}.0 and newer, not on {text}")
+    return int(match[1]), int(match[2] or 0)
+
+
+def watermarks() -> tuple[float, float]:
+    """The high and the low one. As on a Mac, the low one may not exceed the high one, even by default."""
+    high = _ratio("high", default=1.7, most=2.0)
+    return high, _ratio("low", default=1.4, most=high or 2.0)
+
+
+def _ratio(which: str, default: float, most: float) -> float:
+    name = f"PYTORCH_MPS_{which.upper()}_WATERMARK_RATIO"
+    text = os.environ.get(name, str(default))
+    try:
+        ratio = float(text.strip() or 0)
+    except ValueError:
+        ratio = -1
+    if not 0 <= ratio <= most:
+        raise RuntimeError(
+            f"invalid {which} watermark ratio {text}. Set {name} to a number from 0 to {most}."
+        )
+    return ratio
+
+
+def falls_back() -> bool:
+    """A Mac reads the variable while torch loads, so setting it after ``import torch`` does nothing there."""
+    from .. import _autoload
+
+    name = "PYTORCH_ENABLE_MPS_FALLBACK"
+    text = getattr(_autoload, "fallback_at_import", None)
+    text = (os.environ.get(name, "") if text is None else text).strip()
+    try:
+        return int(text or 0) != 0
+    except ValueError:
+        raise RuntimeError(f"{name} must be 0 or 1, not {text!r}") from None
