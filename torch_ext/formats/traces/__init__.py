@@ -1,0 +1,39 @@
+"""Reads Chrome traces: torch.profiler's, our own exports, and those of other tools."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from ...events.callbacks import warn_user
+from ...events.metadata import Metadata
+from ..files import PathLike
+from .gather import Gathered
+from .rows import make_rows
+from .scan import Scan
+from .source import TraceError, open_text
+
+
+def read_trace(path: PathLike, progress: Callable[[int], None] | None = None) -> tuple[pa.Table, Metadata]:
+    """The raw rows of a trace. ``progress`` is told how many bytes of the file have been read.
+
+    Raises ValueError, saying what the file seems to be, if it is not a trace or is past a limit.
+    """
+    try:
+        with open_text(path, progress) as source:
+            scan, gathered = Scan(source), Gathered()
+            for events in scan.batches():
+                gathered.add(events)
+        rows, metadata = make_rows(gathered, scan.header)
+    except TraceError as error:
+        raise ValueError(f"{path} {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} {TraceError.too_deep()}") from None
+    losses = []
+    if scan.truncated or source.cut_short:
+        losses.append(f"The trace is truncated: these are the {len(rows):,} events that it still holds.")
+    if unreadable := scan.unreadable + gathered.unreadable:
+        losses.append(f"The trace has damaged events, which are in no total: {unreadable:,}.")
+    metadata.notes += losses
+    for loss in losses:
+        warn_user(f"{path}: {loss}")
+    return rows, metadata

@@ -1,0 +1,92 @@
+"""torch.profiler records each Python call as a span. Here those become stacks, and calls of modules."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from ...events import schema
+from ...events.columns import Text, numbers, put, text
+from ...events.nesting import nest
+from .gather import numbering
+
+FRAME = "frame"  # the kind of such a span until it is resolved
+_MODULE = "nn.Module: "
+_MOST_FRAMES = 200  # of a deeper stack, the innermost are kept
+# In a Windows path such as torch\nn\functional.py, torch's backslashes happen to be valid escapes.
+_PATH = re.compile(r"\S[^ ]*\.py\(\d+\): ")
+_UNESCAPE = str.maketrans({"\n": r"\n", "\t": r"\t", "\f": r"\f", "\b": r"\b", "\r": r"\r"})
+
+
+def resolve_frames(rows: pa.Table) -> pa.Table:
+    kind, name = text(rows, "kind"), text(rows, "name")
+    is_frame = kind.among(FRAME)
+    if not is_frame.any():
+        return rows
+    is_module = is_frame & name.where(lambda value: value.startswith(_MODULE))
+    is_code = is_frame & ~is_module & ~name.where(lambda value: value.startswith("<built-in"))
+    kept, on_host = ~is_frame | is_module, ~kind.among("device")
+
+    stack = _chains(rows, is_code, ~is_frame & on_host, name.map(_frame), "\n")
+    labels = name.map(lambda value: value.removeprefix(_MODULE).replace(".", "_"))
+    module = _chains(rows, is_module, kept & on_host, labels, ".")
+    calls = np.flatnonzero(is_module)
+    rows = put(
+        rows,
+        kind=kind.overlaid(calls, Text(np.zeros(len(calls), np.int32), ["module"])),
+        name=name.overlaid(calls, module.take(calls)),
+        stack=_or_else(stack, text(rows, "stack")),
+        module=_or_else(module, text(rows, "module")),
+    )
+    rows = schema.take(rows, np.flatnonzero(kept))
+    return put(rows, kind=_compact(text(rows, "kind")), name=_compact(text(rows, "name")))
+
+
+def _frame(name: str) -> str:
+    return name.translate(_UNESCAPE) if _PATH.match(name) else name.replace("\n", " ")
+
+
+def _chains(rows: pa.Table, spans: np.ndarray, asking: np.ndarray, label: Text, joint: str) -> Text:
+    """For each row that is ``asking``, the joined labels of the ``spans`` that are open at its start."""
+    codes = np.full(len(rows), -1, np.int32)
+    if not spans.any():
+        return Text(codes, [])
+    chosen = np.flatnonzero(spans | asking)
+    constant = Text(np.zeros(len(chosen), np.int32), ["op"]).to_arrow()
+    columns = {name: numbers(rows, name)[chosen] for name in ("start_ns", "thread")}
+    columns["duration_ns"] = np.where(spans[chosen], numbers(rows, "duration_ns")[chosen], 0)
+    nested = nest(schema.conform(pa.table(columns | {"kind": constant, "name": constant, "row": chosen})))
+    row, parent = numbers(nested, "row"), numbers(nested, "parent", -1)
+    del nested, columns
+
+    links = numbering(None)  # (the enclosing link, a label); parents come first
+    link = np.zeros(len(row) + 1, np.int32)
+    view, places = link.data, np.flatnonzero(spans[row])
+    for place, above, code in zip(
+        places.data, parent[places].data, label.codes[row[places]].data, strict=True
+    ):
+        view[place] = links[view[above], code]
+    found = np.where(spans[row], link[:-1], link[parent])[asking[row]]
+    used, codes[row[asking[row]]] = np.unique(found, return_inverse=True)
+    chain = list(links)
+
+    def joined(number: int) -> str | None:
+        parts: list[str] = []
+        while number and len(parts) < _MOST_FRAMES:
+            number, code = chain[number]
+            parts.append(label.values[code])
+        return joint.join(reversed(parts)) if parts else None
+
+    return Text.of(codes, [joined(number) for number in used.tolist()])
+
+
+def _or_else(first: Text, second: Text) -> Text:
+    rows = np.flatnonzero((first.codes < 0) & (second.codes >= 0))
+    return first.overlaid(rows, second.take(rows))
+
+
+def _compact(column: Text) -> Text:
+    used = np.bincount(column.codes, minlength=len(column.values)) > 0
+    return Text.of(
+        column.codes, [value if kept else None for value, kept in zip(column.values, used, strict=True)]
+    )

@@ -1,0 +1,205 @@
+"""Turns batches of decoded events into columns, so that no object is kept for an event."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from decimal import Decimal
+from itertools import compress, count
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from ...events.columns import Text
+from .. import chrome
+from .repair import mend
+from .scan import Event, check_depth
+from .source import MAX_DEPTH
+
+_NUMBERS = {
+    **chrome.NUMBER_ARGUMENTS,
+    "step": "step_num",
+    "sequence": "Sequence number",
+    "forward_thread": "Fwd thread id",
+    "correlation": "correlation",
+    "external": "External id",
+    "old_external": "external id",
+    "gpu": "device",
+    "device_type": "Device Type",
+    "device_id": "Device Id",
+}
+_STRINGS = {**chrome.TEXT_ARGUMENTS, "stack": "Call stack", "label": "Label", "kind": "kind"}
+_JSON = {**chrome.JSON_ARGUMENTS, "concrete": "Concrete Inputs"}
+_JSON |= {"old_shapes": "Input dims"}
+
+_Arguments: Any = msgspec.defstruct(
+    "Arguments",
+    [(name, Any, None) for name in (*_NUMBERS, *_STRINGS, *chrome.FLAG_ARGUMENTS)]
+    + [(name, msgspec.Raw, msgspec.Raw(b"")) for name in _JSON],
+    rename=_NUMBERS | _STRINGS | _JSON | chrome.FLAG_ARGUMENTS,
+    gc=False,
+)
+_decode_arguments = msgspec.json.Decoder(list[_Arguments]).decode
+_decode_floats = msgspec.json.Decoder(list[float]).decode
+_EXACT_US = 2**43  # up to here, a float holds microseconds to three decimals
+_LIMIT_US = 2**61 // 1000
+_INVALID = np.iinfo(np.int64).min
+
+
+class Head(NamedTuple):
+    """What many events share."""
+
+    ph: str
+    cat: str | None
+    name: str | int | None
+    pid: Any
+    tid: Any
+
+
+def numbering(*first: Hashable) -> defaultdict[Any, int]:
+    """A dictionary that gives each new key the next number."""
+    return defaultdict(count(len(first)).__next__, zip(first, count()))
+
+
+def _codes(numbers: defaultdict[Any, int], values: Iterable[Hashable]) -> np.ndarray:
+    return np.fromiter(map(numbers.__getitem__, values), np.int32)
+
+
+class Gathered:
+    """The events that have a time and a place, as columns. Each column can be taken once."""
+
+    def __init__(self) -> None:
+        self.size = self.unreadable = 0
+        self.threads: dict[tuple[Any, Any], dict[str, Any]] = {}  # the arguments that name a pid and tid
+        self._heads = numbering()
+        self._values = {name: numbering(None) for name in (*_STRINGS, "attributes")}
+        self._values |= {name: numbering(b"") for name in _JSON}
+        self._parts: dict[str, list[tuple[int, Any]]] = defaultdict(list)  # each with its first row
+
+    def add(self, events: list[Event]) -> None:
+        phase = "".join([(event.ph or "?")[0] for event in events])
+        for event in compress(events, map("M".__eq__, phase)) if "M" in phase else ():
+            if event.name == "thread_name":
+                self.threads[event.pid, event.tid] = _object(bytes(event.args))
+        self.unreadable += phase.count("?")
+        if set(phase) - _TIMED:
+            events = list(compress(events, map(_TIMED.__contains__, phase)))
+        start, duration = (_nanoseconds(list(map(attrgetter(name), events))) for name in ("ts", "dur"))
+        valid = (start != _INVALID) & (duration != _INVALID)
+        if not valid.all():
+            self.unreadable += int((~valid).sum())
+            events, start, duration = list(compress(events, valid)), start[valid], duration[valid]
+        heads = _codes(self._heads, map(attrgetter(*Head._fields), events))
+        for name, column in (("head", heads), ("start_ns", start), ("duration_ns", duration)):
+            self._parts[name].append((self.size, column))
+        distinct = numbering()
+        rows = _codes(distinct, map(bytes, map(attrgetter("args"), events)))
+        self._add_arguments(list(distinct), rows)
+        self.size += len(events)
+
+    def _add_arguments(self, texts: list[bytes], rows: np.ndarray) -> None:
+        for text in texts:
+            if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+                check_depth(text.decode())
+        arguments = _arguments(texts)
+
+        def field(name: str) -> list[Any] | None:
+            values = list(map(attrgetter(name), arguments))
+            return values if (any(values) if name in _JSON else values.count(None) < len(values)) else None
+
+        for name in (*_NUMBERS, *chrome.FLAG_ARGUMENTS):
+            if values := field(name):
+                column = _integers(values) if name in _NUMBERS else pa.array([int(v is True) for v in values])
+                self._parts[name].append((self.size, column.take(rows)))
+        for name in (*_STRINGS, *_JSON):
+            if values := field(name):
+                keys = (
+                    map(bytes, values) if name in _JSON else (v if type(v) is str else None for v in values)
+                )
+                self._parts[name].append((self.size, _codes(self._values[name], keys)[rows]))
+        if kinds := field("kind"):  # our own export, whose other arguments are attributes
+            found = (
+                _attributes(t) if k and a.bytes is None else None
+                for t, k, a in zip(texts, kinds, arguments, strict=True)
+            )
+            self._parts["attributes"].append((self.size, _codes(self._values["attributes"], found)[rows]))
+
+    def heads(self) -> tuple[np.ndarray, list[Head]]:
+        return self.array("head", np.int32), [Head(*fields) for fields in self._heads]
+
+    def has(self, name: str) -> bool:
+        return name in self._parts
+
+    def array(self, name: str, dtype: type = np.int64, null: int = 0) -> np.ndarray:
+        """A column of numbers, with ``null`` for events that lack it."""
+        if name not in self._parts:
+            return np.broadcast_to(np.array(null, dtype), self.size)
+        column: np.ndarray = np.full(self.size, null, dtype)
+        for first, part in self._parts.pop(name):
+            column[first : first + len(part)] = part.fill_null(null) if isinstance(part, pa.Array) else part
+        return column
+
+    def text(self, name: str, convert: Callable[[Any], str | None] = str) -> Text:
+        values = list(self._values.pop(name))[1:]
+        if not values:
+            return Text(np.broadcast_to(np.int32(-1), self.size), [])
+        return Text.of(self.array(name, np.int32), [None, *map(convert, values)])
+
+
+_TIMED = frozenset("XBEiI")
+
+
+def _arguments(texts: Sequence[bytes]) -> list[Any]:
+    try:
+        return _decode_arguments(b"[%s]" % b",".join(texts))
+    except msgspec.DecodeError:
+        if len(texts) > 1:
+            half = len(texts) // 2
+            return _arguments(texts[:half]) + _arguments(texts[half:])
+        return [_Arguments()]
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    for prepare in (str, mend):
+        try:
+            fields = msgspec.json.decode(prepare(text.decode()))
+        except msgspec.DecodeError:
+            continue
+        return fields if isinstance(fields, dict) else {}
+    return {}
+
+
+def _attributes(text: bytes) -> str | None:
+    fields = chrome.attributes_among(_object(text))
+    return json.dumps(fields) if fields else None
+
+
+def _integers(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values, pa.int64())
+    except (pa.ArrowException, OverflowError, TypeError):
+        return pa.array([v if type(v) is int and abs(v) < 2**63 else None for v in values], pa.int64())
+
+
+def _nanoseconds(texts: list[Any]) -> np.ndarray:
+    """From microseconds as JSON text."""
+    joined = b",".join(texts)
+    try:
+        microseconds = np.array(_decode_floats(b"[%s]" % joined))
+        largest = np.abs(microseconds).max(initial=0)
+        if largest < _EXACT_US or (largest < _LIMIT_US and b"." not in joined):
+            whole = np.floor(microseconds)
+            return whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
+    except msgspec.DecodeError:
+        pass
+    return np.fromiter(map(_exactly, texts), np.int64)
+
+
+def _exactly(text: Any) -> int:
+    try:
+        microseconds = Decimal(bytes(text).strip(b'"').decode())
+        return round(microseconds * 1000) if abs(microseconds) < _LIMIT_US else _INVALID
+    except ArithmeticError:
+        return _INVALID

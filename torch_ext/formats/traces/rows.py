@@ -1,0 +1,254 @@
+"""Gives the events of a trace their meaning: kinds, threads, devices and the capture's metadata."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...events import schema
+from ...events.columns import Text, group, has_any, nullable
+from ...events.metadata import Metadata
+from .. import chrome
+from .frames import FRAME, resolve_frames
+from .gather import Gathered, Head
+from .links import NONE, charge_device_rows, sequence_keys
+from .source import TraceError
+
+_KINDS: dict[str, str | None] = {
+    **dict.fromkeys(("cpu_op", "operator", ""), "op"),
+    **dict.fromkeys(("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset", "mtia_ccp_events"), "device"),
+    "python_function": FRAME,
+    # These repeat what other events say, or describe the profiler itself.
+    **dict.fromkeys(("trace", "gpu_user_annotation", "cuda_sync", "overhead", "cuda_profiler_range")),
+}
+_STEP = re.compile(r"ProfilerStep#(\d{1,18})")
+_SCRIPT_MODULE = re.compile(r"(?:^|\.)([^.():]+)\([^()]*\)")
+_FAMILIES = {number: family for family, number in chrome.DEVICE_TYPES.items()}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def make_rows(gathered: Gathered, header: dict[str, Any]) -> tuple[pa.Table, Metadata]:
+    ours = "torch_ext" in header
+    metadata = _our_metadata(header) if ours else _their_metadata(header)
+    head, heads = gathered.heads()
+    start, duration = gathered.array("start_ns"), np.maximum(gathered.array("duration_ns"), 0)
+    phase = Text.of(head, [each.ph for each in heads])
+    kind = Text.of(head, [_kind(each) for each in heads])
+    thread, rank = _threads(heads, gathered.threads, metadata, ours)
+    columns: dict[str, Any] = {
+        "name": Text.of(head, ["" if each.name is None else str(each.name) for each in heads]),
+        "thread": thread[head],
+        "rank": rank[head],
+        "instant": phase.among("i", "I"),
+        "shapes": gathered.text("shapes" if gathered.has("shapes") else "old_shapes", _as_json),
+        "dtypes": gathered.text("dtypes", _as_json),
+        "stack": gathered.text("stack", chrome.stack_from_argument),
+    }
+    columns |= {name: gathered.array(name, bool) for name in chrome.FLAG_ARGUMENTS}
+    if {"B", "E"} & set(phase.values):
+        place = Text.of(head, [repr((each.pid, each.tid)) for each in heads]).codes
+        columns["unfinished"] = columns["unfinished"] | _pair(phase, place, start, duration)
+    if ours:
+        kind = _add_our_columns(columns, gathered, kind, phase)
+    else:
+        _add_their_columns(columns, gathered, kind, head, heads)
+    kept = kind.codes >= 0
+    if not ours and kept.any():
+        first = int(start[kept].min())
+        start = start - first
+        metadata.origin_unix_ns += first
+        metadata.duration_ns = int((start + duration)[kept].max())
+        if metadata.duration_ns >= 2**61:
+            raise TraceError("is damaged: its events are more than seventy years apart")
+    rows = _table(columns | {"kind": kind, "start_ns": start, "duration_ns": duration}, kept)
+    del columns, start, duration
+    if not ours:
+        rows = charge_device_rows(resolve_frames(rows))
+        metadata.options = _options(rows, metadata.options)
+    return rows, metadata
+
+
+def _kind(head: Head) -> str | None:
+    category, name = (head.cat or "").lower(), str(head.name)
+    if head.ph in ("i", "I"):
+        if name in ("[memory]", "[OutOfMemory]"):
+            return "memory"
+        return None if name.startswith(("Record Window End", "Iteration Start")) else "annotation"
+    if head.ph not in ("X", "B"):
+        return None
+    if head.pid == "CUDA functions":  # torch.autograd.profiler, before Kineto
+        return "device"
+    kind = "runtime" if category.endswith(("runtime", "_driver")) else _KINDS.get(category, "annotation")
+    return "step" if kind in ("op", "annotation") and _STEP.fullmatch(name) else kind
+
+
+def _threads(
+    heads: list[Head], labels: dict[tuple[Any, Any], dict[str, Any]], metadata: Metadata, ours: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The thread and the rank of each head. Names the threads in ``metadata``."""
+    places: dict[tuple[Any, Any], tuple[int, int]] = {}
+    taken: set[tuple[int, Any]] = set()
+    for head in heads:
+        kind = _kind(head)
+        if (head.pid, head.tid) in places or (kind is None and not ours):
+            continue
+        label = labels.get((head.pid, head.tid), {})
+        if ours:
+            thread, rank = _integer(label.get("thread"), 63), _integer(label.get("rank"), 31)
+            places[head.pid, head.tid] = (thread or 0, rank or 0)
+            continue
+        digits = re.fullmatch(r"(?:stream )?(-?\d{1,18})", str(head.tid))
+        thread, space = int(digits[1]) if digits else None, (head.pid,) if kind == "device" else None
+        if thread is None or (thread, space) in taken:  # another process has a thread of that number
+            thread = 2**62 + len(places)
+        taken.add((thread, space))
+        places[head.pid, head.tid] = (thread, metadata.rank or 0)
+        if kind != "device":
+            metadata.pid = metadata.pid or _integer(head.pid, 31) or 0
+            if name := label.get("name", None if digits else head.tid):
+                metadata.threads[thread] = str(name)
+    found = np.array([places.get((head.pid, head.tid), (0, 0)) for head in heads], np.int64).reshape(-1, 2)
+    return found[:, 0], found[:, 1].astype(np.int32)
+
+
+def _pair(phase: Text, place: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.ndarray:
+    """Gives each begin the duration up to its end. Says which have none: those last to the trace's end."""
+    begins = phase.among("B")
+    rows = np.flatnonzero(begins | phase.among("E"))
+    rows = rows[np.argsort(start[rows], kind="stable")]
+    ends = np.full(len(start), (start + duration).max())
+    unfinished = begins.copy()
+    open_rows: dict[int, list[int]] = {}
+    for row, key, is_begin in zip(rows.tolist(), place[rows].tolist(), begins[rows].tolist(), strict=True):
+        stack = open_rows.setdefault(key, [])
+        if is_begin:
+            stack.append(row)
+        elif stack:
+            ends[stack[-1]], unfinished[stack.pop()] = start[row], False
+    duration[begins] = (ends - start)[begins]
+    return unfinished
+
+
+def _add_our_columns(columns: dict[str, Any], gathered: Gathered, kind: Text, phase: Text) -> Text:
+    columns |= {name: gathered.text(name) for name in (*chrome.TEXT_ARGUMENTS, "label", "attributes")}
+    for name in (*chrome.NUMBER_ARGUMENTS, "step"):
+        if gathered.has(name):
+            columns[name] = _present(gathered.array(name, null=NONE))
+    stated = gathered.text("kind")
+    known = Text(np.where(kind.among(FRAME), -1, kind.codes), kind.values)
+    rows = np.flatnonzero((stated.codes >= 0) & ~phase.among("E"))
+    return known.overlaid(rows, stated.take(rows))
+
+
+def _add_their_columns(
+    columns: dict[str, Any], gathered: Gathered, kind: Text, head: np.ndarray, heads: list[Head]
+) -> None:
+    name: Text = columns["name"]
+    steps = [int(step[1]) if (step := _STEP.fullmatch(value)) else NONE for value in name.values]
+    if "step" in kind.values:
+        columns["step"] = _present(np.where(kind.among("step"), np.array(steps)[name.codes], NONE))
+    columns["module"] = gathered.text("module", lambda path: ".".join(_SCRIPT_MODULE.findall(path)) or None)
+    if gathered.has("sequence"):
+        sequence = np.where(kind.among("op"), gathered.array("sequence", null=NONE), NONE)
+        columns["sequence"] = _present(
+            sequence_keys(sequence, gathered.array("forward_thread"), columns["thread"])
+        )
+    if gathered.has("concrete"):  # only a convolution's FLOPs depend on more than shapes
+        concrete = gathered.text("concrete", bytes.decode)
+        used, codes = np.unique(
+            np.where(name.where(lambda v: "conv" in v), concrete.codes, -1), return_inverse=True
+        )
+        found = [_concrete_arguments(concrete.values[code]) if code >= 0 else None for code in used]
+        columns["attributes"] = Text.of(codes, found)
+    device = Text(np.full(len(head), -1, np.int32), [])
+    if len(rows := np.flatnonzero(kind.among("memory"))):
+        for column in ("bytes", "address", "allocated_bytes"):
+            columns[column] = _present(
+                np.where(name.among("[memory]"), gathered.array(column, null=NONE), NONE)
+            )
+        family, index = gathered.array("device_type")[rows], gathered.array("device_id", null=-1)[rows]
+        groups, examples = group(family.clip(-1, 2**20), index.clip(-1, 2**20))
+        device = device.overlaid(
+            rows, Text.of(groups, [_device(family[row], index[row]) for row in examples])
+        )
+    if len(rows := np.flatnonzero(kind.among("device"))):
+        pids = np.array([_integer(each.pid, 20) or 0 for each in heads])[head[rows]]
+        stated = gathered.array("gpu", null=-1)[rows]
+        used, codes = np.unique(np.where(stated >= 0, stated, pids), return_inverse=True)
+        makers = {str(each.cat).partition("_")[0] for each in heads}
+        maker = next((other for other in ("xpu", "mtia", "privateuse1") if other in makers), "cuda")
+        device = device.overlaid(rows, Text.of(codes, [f"{maker}:{number}" for number in used]))
+        external = gathered.array("external" if gathered.has("external") else "old_external", null=NONE)
+        columns |= {"correlation": gathered.array("correlation", null=NONE), "external": external}
+    columns["device"] = device
+
+
+def _device(family: int, index: int) -> str:
+    name = _FAMILIES.get(int(family), f"device type {family}")
+    return name if index < 0 or name in ("cpu", "mps") else f"{name}:{index}"
+
+
+def _as_json(text: bytes) -> str | None:
+    """One spelling for equal values, however the file was indented."""
+    try:
+        return json.dumps(json.loads(text))
+    except ValueError:
+        return None
+
+
+def _concrete_arguments(text: str) -> str | None:
+    arguments = {}
+    for place, value in enumerate(re.findall(r'"([^"]*)"', text)):
+        try:
+            arguments[str(place)] = json.loads(value.lower())
+        except ValueError:
+            continue
+    return json.dumps({"arguments": arguments}) if arguments else None
+
+
+def _present(values: np.ndarray) -> pa.Array:
+    return nullable(values, values != NONE)
+
+
+def _table(columns: dict[str, Any], kept: np.ndarray) -> pa.Table:
+    arrays = {
+        name: column.to_arrow() if isinstance(column, Text) else column
+        for name, column in columns.items()
+        if not isinstance(column, Text) or column.values or name in schema.REQUIRED
+    }
+    table = pa.table(arrays)
+    return schema.conform(table if kept.all() else table.filter(pa.array(kept)))
+
+
+def _options(rows: pa.Table, stated: list[str]) -> list[str]:
+    columns = {"record_shapes": "shapes", "profile_memory": "bytes", "with_stack": "stack"}
+    options = [option for option, column in columns.items() if has_any(rows, column)]
+    options += ["with_flops"] * ("record_shapes" in options and "with_flops" in stated)
+    return options + ["with_modules"] * has_any(rows, "module")
+
+
+def _integer(value: object, bits: int) -> int | None:
+    return value if type(value) is int and abs(value) < 2**bits else None
+
+
+def _our_metadata(header: dict[str, Any]) -> Metadata:
+    try:
+        return Metadata.from_dict(header["torch_ext"])
+    except ValueError as error:
+        raise TraceError(f"is a damaged export: {error}") from None
+
+
+def _their_metadata(header: dict[str, Any]) -> Metadata:
+    job = header.get("distributedInfo")
+    job = job if isinstance(job, dict) else {}
+    rank = _integer(job.get("rank"), 31)
+    return Metadata(
+        source="torch.profiler",
+        host=_SURROGATE.sub("\ufffd", str(header.get("host_name", ""))),
+        rank=rank if rank is not None and rank >= 0 else None,
+        world_size=_integer(job.get("world_size"), 31),
+        origin_unix_ns=_integer(header.get("baseTimeNanoseconds"), 62) or 0,
+        options=["with_flops"] if header.get("with_flops") else [],
+    )

@@ -1,0 +1,172 @@
+"""Finds the events of a trace, a block at a time, so that the whole text is never in memory.
+
+A block is cut between two events and decoded in one call. One that fails is taken event by event.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from typing import Any
+
+import msgspec
+
+from .repair import mend, repairs
+from .source import MAX_DEPTH, MAX_EVENT_BYTES, Source, TraceError
+
+MAX_DAMAGED = 1000
+
+_FIRST_KEY = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s|tts|cname)"\s*:'
+_BARE_ARRAY = re.compile(rf"\s*\[(?=\s*(?:\]\s*\Z|{_FIRST_KEY}))")
+_EVENTS_KEY = re.compile(r'"traceEvents"\s*:\s*\[')
+_BETWEEN = re.compile(rf"\}}(?=[\s,]*{_FIRST_KEY})")
+_GAP = re.compile(r"[\s,\0]*")
+_LAST = re.compile(r"\}(?=[\s,]*\])")
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"?', re.DOTALL)
+_NOT_BRACKET = re.compile(r"[^][{}]+")
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str | None = None
+    name: str | int | None = None
+    pid: int | str | float | None = None
+    tid: int | str | float | None = None
+    ts: msgspec.Raw = msgspec.Raw(b"null")  # as text: a float cannot hold epoch nanoseconds
+    dur: msgspec.Raw = msgspec.Raw(b"0")
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_decode_one = msgspec.json.Decoder(Event).decode
+_decode_many = msgspec.json.Decoder(list[Event]).decode
+
+
+class Scan:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._closed = False
+        self.header: dict[str, Any] = {}  # the fields around the events, once the batches are done
+        self.truncated = False
+        self.unreadable = 0
+
+    def batches(self) -> Iterator[list[Event]]:
+        before, text = self._find_events()
+        more = True
+        while more and not self._closed:
+            block = self._source.read()
+            text, more = text + block, bool(block)
+            events, text = (more and self._at_once(text)) or self._one_by_one(text, more)
+            if len(text) > MAX_EVENT_BYTES:
+                raise TraceError(f"has an event of more than {MAX_EVENT_BYTES >> 20} MiB, which is the limit")
+            yield events
+        self.truncated = not self._closed
+        while len(text) <= MAX_EVENT_BYTES and (block := self._source.read()):
+            text += block
+        if before:
+            self.header = _fields(f"{before}]}}") | (_fields(f'{{"": 0{text}') if self._closed else {})
+
+    def _find_events(self) -> tuple[str, str]:
+        """The text up to the opening bracket of the events (none for a bare array), and what follows."""
+        text = ""
+        while len(text) <= MAX_EVENT_BYTES and (block := self._source.read()):
+            text += block
+            if bare := _BARE_ARRAY.match(text):
+                return "", text[bare.end() :]
+            if text.lstrip()[:1] not in ("{", ""):
+                break
+            if key := _EVENTS_KEY.search(text):
+                return text[: key.end()], text[key.end() :]
+        check_depth(text[: 1 << 16] if text.lstrip()[:1] in ("{", "[") else "")
+        raise self._source.not_a_trace()
+
+    def _at_once(self, text: str) -> tuple[list[Event], str] | None:
+        start = _skip_gap(text, 0)
+        for window in (1 << 12, 1 << 16, len(text)):
+            if ends := [match.end() for match in _BETWEEN.finditer(text, max(start, len(text) - window))]:
+                try:
+                    return _decode_many(f"[{text[start : ends[-1]]}]"), text[ends[-1] :]
+                except msgspec.DecodeError:
+                    return None
+        return None
+
+    def _one_by_one(self, text: str, more: bool) -> tuple[list[Event], str]:
+        """The events of ``text``, and the rest: one that is not whole yet, or what follows the last."""
+        events, start = [], 0
+        while (start := _skip_gap(text, start)) < len(text):
+            if text[start] == "]":
+                self._closed = True
+                return events, text[start + 1 :]
+            between = _BETWEEN.search(text, start)
+            if between is None and more:
+                break
+            event, end = _read_event(text, start, between.end() if between else len(text), more)
+            if end == start:
+                break
+            if event is not None:
+                events.append(event)
+            elif end < len(text):  # the last is only cut off
+                self.unreadable += 1
+                if self.unreadable > MAX_DAMAGED:
+                    raise TraceError(f"is damaged: more than {MAX_DAMAGED:,} of its events cannot be read")
+            start = end
+        return events, text[start:]
+
+
+def _skip_gap(text: str, start: int) -> int:
+    gap = _GAP.match(text, start)
+    return gap.end() if gap else start
+
+
+def _read_event(text: str, start: int, end: int, more: bool) -> tuple[Event | None, int]:
+    """The event at ``start``, which seems to reach to ``end``, and its true end: ``start`` if not yet read."""
+    piece = text[start:end]
+    try:
+        return _decode_one(piece), end
+    except msgspec.DecodeError as error:
+        well_formed = (
+            isinstance(error, msgspec.ValidationError) or "trunc" in str(error) or "trail" in str(error)
+        )
+    if well_formed:  # so far: the end was a wrong guess, or a field has the wrong type
+        try:
+            end = json.JSONDecoder().raw_decode(text, start)[1]
+            return _repaired(text[start:end]), end
+        except ValueError as error:
+            if more and not _BETWEEN.search(text, getattr(error, "pos", start)):
+                return None, start
+    if event := _repaired(piece, keep_arguments=True):
+        return event, end
+    lasts = [match.end() for match in islice(_LAST.finditer(piece), 4)]  # the list may end in this piece
+    for length in lasts:
+        if event := _repaired(piece[:length], keep_arguments=True):
+            return event, start + length
+    if end < len(text):
+        return _repaired(piece), end
+    return (_repaired(piece[: lasts[-1]]), start + lasts[-1]) if lasts else (None, end)
+
+
+def _repaired(piece: str, keep_arguments: bool = False) -> Event | None:
+    for attempt in islice(repairs(piece), 3 if keep_arguments else None):
+        try:
+            return _decode_one(attempt)
+        except msgspec.DecodeError:
+            continue
+    return None
+
+
+def _fields(text: str) -> dict[str, Any]:
+    """Damage outside the events costs only what is known of the capture."""
+    check_depth(text)
+    for prepare in (str, mend):
+        try:
+            fields = json.JSONDecoder(strict=False).raw_decode(prepare(text).lstrip())[0]
+        except ValueError:
+            continue
+        return dict(fields)
+    return {}
+
+
+def check_depth(text: str) -> None:
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        brackets = _NOT_BRACKET.sub("", _STRING.sub("", text))
+        if any(depth > MAX_DEPTH for depth in accumulate(1 if c in "[{" else -1 for c in brackets)):
+            raise TraceError.too_deep()

@@ -1,0 +1,86 @@
+"""A trace file as text, a block at a time, whatever its compression and encoding. Holds the limits."""
+
+import codecs
+import contextlib
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from ..files import PathLike
+from .identify import identify
+
+MAX_BYTES = 8 << 30  # unpacked
+MAX_EVENT_BYTES = 16 << 20  # also for what stands before or after the events
+MAX_DEPTH = 100
+MAX_EXPANSION = 200  # real traces unpack to 5 to 80 times their size
+_FREE_EXPANSION_BYTES = 32 << 20
+BLOCK_BYTES = 1 << 20
+
+
+class TraceError(Exception):
+    """Its text completes a sentence that begins with the file's name."""
+
+    @classmethod
+    def too_deep(cls) -> "TraceError":
+        return cls(f"nests its JSON more than {MAX_DEPTH} levels deep, which no trace does")
+
+    @classmethod
+    def too_large(cls) -> "TraceError":
+        return cls(f"holds more than {MAX_BYTES >> 30} GiB, the limit for a trace. Record fewer steps")
+
+
+class Source:
+    def __init__(self, file: BinaryIO, progress: Callable[[int], None] | None) -> None:
+        self._file, self._progress = file, progress
+        self._gzipped = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        self._stream: Any = gzip.GzipFile(fileobj=file) if self._gzipped else file
+        self._size = 0
+        self.cut_short = False  # the gzip stream ends early, or is damaged
+        self._head = self._unread = self._read_bytes(1 << 16)
+        encoding = json.detect_encoding(self._head)
+        # torch copies bytes into names that are not always UTF-8.
+        self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+
+    def read(self) -> str:
+        """The next block; empty at the end."""
+        block, self._unread = self._unread or self._read_bytes(BLOCK_BYTES), b""
+        return self._decoder.decode(block, final=not block) or (self.read() if block else "")
+
+    def not_a_trace(self) -> TraceError:
+        what = "damaged" if self.cut_short and not self._head else identify(self._head)
+        seems = f"gzipped, and what it holds seems to be {what}" if self._gzipped else what
+        return TraceError(
+            f"is not a profile or a trace: it {'is' if self._gzipped else 'seems to be'} {seems}"
+        )
+
+    def _read_bytes(self, size: int) -> bytes:
+        parts: list[bytes] = []
+        try:
+            # read1 gives what came before a break in a gzip stream, where read would lose it.
+            while size > 0 and not self.cut_short and (part := self._stream.read1(size)):
+                parts.append(part)
+                size -= len(part)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            self.cut_short = True
+        self._size += sum(map(len, parts))
+        if self._size > MAX_BYTES:
+            raise TraceError.too_large()
+        if self._size > max(_FREE_EXPANSION_BYTES, MAX_EXPANSION * self._file.tell()):
+            raise TraceError(
+                f"unpacks to more than {MAX_EXPANSION} times its size. Unpack it if you trust it"
+            )
+        if self._progress:
+            self._progress(self._file.tell())
+        return b"".join(parts)
+
+
+@contextlib.contextmanager
+def open_text(path: PathLike, progress: Callable[[int], None] | None) -> Iterator[Source]:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise TraceError.too_large()
+        yield Source(file, progress)
