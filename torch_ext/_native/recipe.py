@@ -67,7 +67,7 @@ _OPTIONS = ["-std=c++20", "-O2", "-g0", "-DNDEBUG", "-fPIC", "-fvisibility=hidde
 
 def compile_flags() -> list[str]:
     headers = torch_folder() / "include"
-    folders = [headers, headers / "torch/csrc/api/include", sysconfig.get_path("include")]
+    folders = [headers, headers / "torch/csrc/api/include", headers / "kineto", sysconfig.get_path("include")]
     return [*_OPTIONS, *(f"-isystem{folder}" for folder in folders)]
 
 

@@ -20,7 +20,17 @@ _WIDEST_PROSE = 100
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _HEADINGS = {"flops": "FLOPs", "flops_per_s": "Rate", "bytes": "Allocated"}
 _HIDDEN = ("depth", "start_ns")
-_HIDDEN_IF_EMPTY = ("device_ns", "bytes", "flops", "flops_per_s", "rank", "module", "line")
+_HIDDEN_IF_EMPTY = (
+    "calls",
+    "backward_ns",
+    "device_ns",
+    "bytes",
+    "flops",
+    "flops_per_s",
+    "rank",
+    "module",
+    "line",
+)
 
 
 def printable(value: str) -> str:
