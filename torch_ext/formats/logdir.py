@@ -1,0 +1,125 @@
+"""TensorBoard's layout, ``<logdir>/plugins/profile/<run>/<file>``, on disk or at an fsspec URL."""
+
+import contextlib
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from ..events.metadata import Metadata
+from .files import PathLike, atomic_write
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+RUNS = "plugins/profile"
+XSPACE_SUFFIX = ".xplane.pb"
+PROFILE_SUFFIX = ".parquet"
+_TIME_FORMAT = "%Y_%m_%d_%H_%M_%S"
+_SAME_RUN_S = 30  # ranks that began this close together share a run
+
+
+class Logdir:
+    """Makes the folder at once, so that a bad one fails before anything is captured."""
+
+    def __init__(self, logdir: PathLike) -> None:
+        import fsspec
+
+        given = os.fspath(logdir)
+        if not isinstance(given, str) or not given:
+            raise ValueError(f"logdir must be a path or a URL, not {logdir!r}")
+        if "://" in given:
+            self._files, root = fsspec.core.url_to_fs(given)
+        else:
+            self._files, root = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(given))
+        self._runs = f"{root.rstrip('/')}/{RUNS}"
+        self._files.makedirs(self._runs, exist_ok=True)
+        if _is_local(self._files) and not os.access(self._runs, os.W_OK | os.X_OK):
+            raise PermissionError(f"{self._runs} is not writable")
+
+    def new_run(self, unix_s: float) -> "Run":
+        for name in _run_names(unix_s):
+            with contextlib.suppress(FileExistsError):
+                if not self._files.exists(f"{self._runs}/{name}"):
+                    self._files.makedirs(f"{self._runs}/{name}", exist_ok=False)
+                    return Run(self._files, f"{self._runs}/{name}")
+        raise AssertionError("the names never end")
+
+    def run_for(self, metadata: Metadata) -> "Run":
+        """The run that the job's other ranks began, or else a new one. No rank waits for another."""
+        unix_s = metadata.origin_unix_ns / 1e9 or time.time()
+        if metadata.rank is None:
+            return self.new_run(unix_s)
+        self._files.invalidate_cache()
+        close = {_time_name(unix_s + shift) for shift in range(-_SAME_RUN_S, _SAME_RUN_S + 1)}
+        begun = sorted(name for name in self._names(self._runs) if name[: len(_time_name(unix_s))] in close)
+        for name in itertools.chain(begun, _run_names(unix_s)):
+            held = self._names(f"{self._runs}/{name}")
+            ranks = [re.search(r"_rank(\d+)\.", file) for file in held if file.endswith(XSPACE_SUFFIX)]
+            if all(match and int(match[1]) != metadata.rank for match in ranks):
+                self._files.makedirs(f"{self._runs}/{name}", exist_ok=True)
+                return Run(self._files, f"{self._runs}/{name}")
+        raise AssertionError("the names never end")
+
+    def _names(self, folder: str) -> list[str]:
+        try:
+            return [path.rstrip("/").rpartition("/")[2] for path in self._files.ls(folder, detail=False)]
+        except FileNotFoundError:
+            return []
+
+
+class Run:
+    """The folder of one capture."""
+
+    def __init__(self, files: Any, path: str) -> None:
+        self._files, self._path = files, path
+        self.location: str = path if _is_local(files) else files.unstrip_protocol(path)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        path = f"{self._path}/{name}"
+        with atomic_write(path) if _is_local(self._files) else self._files.open(path, "wb") as file:
+            yield file
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        with self.open(name) as file:
+            for chunk in chunks:
+                file.write(chunk)
+
+
+def file_name(text: str) -> str:
+    """``text`` as one part of a path."""
+    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII).lstrip(".-")[:150] or "host"
+
+
+def process_name(metadata: Metadata) -> str:
+    return file_name(metadata.host) + ("" if metadata.rank is None else f"_rank{metadata.rank}")
+
+
+def save_in_folder(events: "pa.Table", metadata: Metadata, folder: PathLike) -> str:
+    """Saves a profile under a name that no other rank or capture has, and returns its path."""
+    from .parquet import write_profile
+
+    folder = os.path.expanduser(os.fspath(folder))
+    os.makedirs(folder, exist_ok=True)
+    name = f"{process_name(metadata)}.{metadata.pid}.{metadata.origin_unix_ns}{PROFILE_SUFFIX}"
+    with atomic_write(os.path.join(folder, name)) as file:
+        write_profile(events, metadata, file)
+    return os.path.join(folder, name)
+
+
+def _is_local(files: Any) -> bool:
+    from fsspec.implementations.local import LocalFileSystem
+
+    return isinstance(files, LocalFileSystem)
+
+
+def _time_name(unix_s: float) -> str:
+    return time.strftime(_TIME_FORMAT, time.localtime(unix_s))
+
+
+def _run_names(unix_s: float) -> Iterator[str]:
+    yield _time_name(unix_s)
+    yield from (f"{_time_name(unix_s)}_{count:03d}" for count in itertools.count(2))
