@@ -1,0 +1,148 @@
+import os
+import weakref
+
+import pyarrow as pa
+import pytest
+from remote.made_up import MS, ORIGIN, profile_of, row, training
+from remote.real_xprof import timeline, xspaces
+
+import torch_ext
+from torch_ext import _folder
+from torch_ext.analysis.views import VIEWS
+from torch_ext.formats.logdir import save_in_folder
+from torch_ext.result import Profile
+
+
+def save_ranks(folder, count=3, **fields):
+    folder.mkdir(parents=True, exist_ok=True)
+    for rank in range(count):
+        own = {"rank": rank, "world_size": count, "pid": 100 + rank, "host": f"node{rank // 2}"}
+        profile = training(2 + rank, **own | {"origin_unix_ns": ORIGIN + rank * MS} | fields)
+        profile.save(folder / f"{count - rank}.parquet")
+    return folder
+
+
+def test_one_timeline_by_the_wall_clock(tmp_path):
+    profile = torch_ext.load(save_ranks(tmp_path, dropped=2))
+    events = profile.events.to_pylist()
+    firsts = [
+        (event["rank"], event["start_ns"])
+        for event in events
+        if event["kind"] == "step" and event["step"] == 10
+    ]
+    assert firsts == [(0, 0), (1, MS), (2, 2 * MS)]
+    assert [event["start_ns"] for event in events] == sorted(event["start_ns"] for event in events)
+    parents = [(event, events[event["parent"]]) for event in events if event["name"] == "aten::copy_"]
+    assert {(parent["name"], parent["rank"] == event["rank"]) for event, parent in parents} == {
+        ("aten::addmm", True)
+    }
+    assert (len(events), profile.dropped, profile.metadata["duration_ns"]) == (9 * 9, 6, 42 * MS)
+    assert [process["host"] for process in profile.metadata["extra"]["ranks"]] == ["node0", "node0", "node1"]
+    assert "81 events from 3 ranks in 42.0 ms; median step 10.0 ms; peak on cpu 4.00 MiB" in profile.table()
+
+
+@pytest.mark.parametrize("by", VIEWS)
+def test_totals_file_by_file_equal_those_of_the_merged_events(tmp_path, by):
+    profile = torch_ext.load(save_ranks(tmp_path))
+    found = profile.totals(by)
+    expected = Profile._of(profile.events, profile._metadata).totals(by)
+    assert found.schema == expected.schema and len(found) == len(expected) > 0
+    for one, other in zip(*(sorted(t.to_pylist(), key=repr) for t in (found, expected)), strict=True):
+        assert one == pytest.approx(other)
+
+
+def test_tables_hold_one_file_at_a_time(tmp_path, monkeypatch):
+    profile = torch_ext.load(save_ranks(tmp_path, count=6))
+    tables, aligned = [], _folder._Ranks._aligned
+
+    def watched(self, part):
+        assert not any(table() for table in tables)
+        tables.append(weakref.ref(events := aligned(self, part)))
+        return events
+
+    monkeypatch.setattr(_folder._Ranks, "_aligned", watched)
+    assert (
+        "aten::mm" in profile.table()
+        and profile.table(by="rank")
+        and profile.peak_memory() == {"cpu": 7 * 2**20}
+    )
+    assert len(tables) == 12
+
+
+def test_exports_keep_the_ranks_apart_and_aligned(tmp_path):
+    profile = torch_ext.load(save_ranks(tmp_path / "ranks"))
+    profile.save(tmp_path / "ranks" / "all.parquet")
+    assert torch_ext.load(tmp_path / "ranks").events.equals(profile.events)
+    files = xspaces(torch_ext.load(tmp_path / "ranks" / "all.parquet").export_xspace(tmp_path))
+    assert [os.path.basename(file).partition(".")[0] for file in files] == [
+        "node0_rank0",
+        "node0_rank1",
+        "node1_rank2",
+    ]
+    assert [timeline(file)[0]["ts"] for file in files] == [0, 1000, 2000]
+
+
+def test_the_latest_tensorboard_run(tmp_path):
+    save_ranks(tmp_path / "plugins/profile/2024_01_01", count=2)
+    save_ranks(tmp_path / "plugins/profile/2024_01_02", count=3)
+    (tmp_path / "plugins/profile/2024_01_03").mkdir()
+    profile = torch_ext.load(tmp_path)
+    assert len(profile.totals("rank")) == 3
+    assert "latest of 2 runs" in profile.table()
+    assert len(torch_ext.load(tmp_path / "plugins/profile/2024_01_01").totals("rank")) == 2
+
+
+def test_processes_with_no_rank_are_numbered_and_a_process_may_have_many_captures(tmp_path):
+    for pid, seconds in ((5, 0), (5, 1), (6, 0)):
+        profile = training(1, pid=pid, origin_unix_ns=ORIGIN + seconds * 10**9)
+        save_in_folder(profile.events, profile._metadata, tmp_path / f"process{pid}")
+    totals = torch_ext.load(tmp_path).totals("rank")
+    assert totals.select(["rank", "total_ns"]).to_pydict() == {"rank": [0, 1], "total_ns": [20 * MS, 10 * MS]}
+
+
+def test_a_damaged_rank_is_named_and_the_rest_load(tmp_path):
+    save_ranks(tmp_path)
+    (tmp_path / "2.parquet").write_bytes((tmp_path / "2.parquet").read_bytes()[:100])
+    (tmp_path / "notes.txt").write_text("not a profile")
+    (tmp_path / "copy").write_bytes((tmp_path / "1.parquet").read_bytes())
+    with pytest.warns(RuntimeWarning, match=r"2\.parquet is a damaged"):
+        profile = torch_ext.load(tmp_path)
+    assert profile.totals("rank")["total_ns"].to_pylist() == [20 * MS, 40 * MS]
+    assert "Only 2 of 3 ranks are here. Missing: rank 1." in profile.table()
+
+
+def test_folders_that_make_no_profile(tmp_path):
+    with pytest.raises(ValueError, match="holds no profile"):
+        torch_ext.load(tmp_path)
+    profile = torch_ext.load(save_ranks(tmp_path))
+    training(rank=0, pid=999).save(tmp_path / "other job.parquet")
+    with pytest.raises(ValueError, match="both hold rank 0"):
+        torch_ext.load(tmp_path)
+    training(rank=2, origin_unix_ns=1).save(tmp_path / "1.parquet")
+    with pytest.raises(ValueError, match="has changed"):
+        profile.table()
+
+
+def test_load_files(tmp_path):
+    save_ranks(tmp_path)
+    profile = _folder.load_files([tmp_path / "1.parquet", tmp_path / "3.parquet"])
+    assert profile.totals("rank")["rank"].to_pylist() == [0, 2]
+    with pytest.raises(FileNotFoundError):
+        _folder.load_files([tmp_path / "none"])
+
+
+def test_a_finding_on_many_ranks_is_given_once(tmp_path):
+    for rank in range(3):
+        rows = [row("annotation", "enumerate(DataLoader)#next", 20 * at, 10 + rank) for at in range(4)]
+        profile_of(rows, rank=rank, pid=rank).save(tmp_path / str(rank))
+    (finding,) = torch_ext.load(tmp_path).findings()
+    assert (finding.kind, finding.cost_ns) == ("data_wait", 48 * MS)
+    assert finding.message.startswith("On rank 2 and 2 more: ")
+
+
+def test_added_columns_survive_the_merge(tmp_path):
+    for rank in range(2):
+        profile = training(1, rank=rank, pid=rank)
+        events = profile.events.append_column("mine", pa.array([1.5] * 9)) if rank else profile.events
+        Profile._of(events, profile._metadata).save(tmp_path / str(rank))
+    assert torch_ext.load(tmp_path).events["mine"].drop_null().to_pylist() == [1.5] * 9

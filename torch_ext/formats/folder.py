@@ -1,0 +1,59 @@
+"""Finds the profiles in a folder, by what the files hold."""
+
+import os
+
+from ..events.metadata import Metadata
+from . import parquet, spool
+from .files import PathLike
+from .logdir import RUNS
+
+_TRACE_SUFFIXES = (".json", ".json.gz")
+
+
+def absolute(path: PathLike) -> str:
+    return os.path.abspath(os.path.expanduser(os.fspath(path)))
+
+
+def find_profiles(path: PathLike) -> tuple[list[str], list[str]]:
+    """The files of a folder; or else of its latest TensorBoard run; or else of its subfolders. Also notes."""
+    root = absolute(path)
+    if own := _profiles(_entries(root)):
+        return own, []
+    runs = root if root.endswith(f"/{RUNS}") else os.path.join(root, RUNS)
+    filled = [run for run in reversed(_entries(runs)) if _profiles(_entries(run))]
+    if filled:
+        note = f"This is the latest of {len(filled)} runs, {filled[0]}. Load a run's folder to see that one."
+        return _profiles(_entries(filled[0])), [note] if len(filled) > 1 else []
+    files = [file for child in _entries(root) for file in _entries(child)]
+    return _profiles(files) or _traces(_entries(root)) or _traces(files), []
+
+
+def saved_metadata(path: str) -> Metadata | None:
+    """The metadata of a saved profile, which needs none of its events. None for another kind of file."""
+    return parquet.read_metadata(path) if _head(path).startswith(parquet.MAGIC) else None
+
+
+def _entries(folder: str) -> list[str]:
+    try:
+        names = sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [os.path.join(folder, name) for name in names if not name.startswith(".")]
+
+
+def _head(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(len(spool.MAGIC))
+
+
+def _profiles(paths: list[str]) -> list[str]:
+    """Saved profiles, then spools. A file that is named as one counts too, so that its damage is reported."""
+    heads = {path: _head(path) for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)}
+    saved = [
+        path for path, head in heads.items() if head.startswith(parquet.MAGIC) or path.endswith(".parquet")
+    ]
+    return saved + [path for path, head in heads.items() if head == spool.MAGIC and path not in saved]
+
+
+def _traces(paths: list[str]) -> list[str]:
+    return [path for path in paths if path.lower().endswith(_TRACE_SUFFIXES) and os.path.isfile(path)]
