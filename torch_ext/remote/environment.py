@@ -1,0 +1,65 @@
+"""TORCH_EXT_PROFILER_PORT. This runs inside ``import torch``, so it may import nothing that needs torch."""
+
+import os
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .server import Server
+
+_PORT = "TORCH_EXT_PROFILER_PORT"
+_OWNER = "_TORCH_EXT_PROFILER_OWNER"  # tells children which process has the port
+# These import torch, then start the ranks that the port is for.
+_LAUNCHER_SCRIPTS = ("torchrun", "accelerate", "accelerate-launch", "deepspeed")
+_LAUNCHER_MODULES = (
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+    "deepspeed.launcher.launch",
+)
+
+server: "Server | None" = None
+
+
+def local_rank() -> int:
+    value = os.environ.get("LOCAL_RANK", "").strip()
+    return int(value) if value.isdecimal() else 0
+
+
+def serve() -> None:
+    global server
+    if _is_launcher() or _is_helper():
+        return
+    os.environ[_OWNER] = f"{os.getpid()}:{os.environ.get('LOCAL_RANK', '')}:{os.environ[_PORT]}"
+    try:
+        from .server import Server
+
+        port = os.environ[_PORT].strip()
+        if not port.isdecimal() or int(port) == 0:
+            raise RuntimeError(f"{port!r} is not a port.")
+        server = server or Server(int(port) + local_rank())
+    except Exception as error:
+        try:
+            warnings.warn(f"{_PORT} started no server. {error}", RuntimeWarning, stacklevel=1)
+        except RuntimeWarning as warning:  # as an error, it would break the import of torch
+            print(warning, file=sys.stderr)
+
+
+def _is_launcher() -> bool:
+    arguments = getattr(sys, "argv", None) or [""]
+    # While -m imports a package, only the interpreter's own arguments name the module.
+    program = sys.orig_argv[-len(arguments)] if len(arguments) <= len(sys.orig_argv) else ""
+    is_script = os.path.basename(arguments[0]) in _LAUNCHER_SCRIPTS
+    return is_script or program.removeprefix("-m") in _LAUNCHER_MODULES
+
+
+def _is_helper() -> bool:
+    """Whether the job started this process for itself, as it does a DataLoader worker."""
+    pid, _, settings = os.environ.get(_OWNER, "").partition(":")
+    if pid in ("", str(os.getpid())):
+        return False
+    is_worker = "--multiprocessing-fork" in sys.orig_argv or any(
+        argument.startswith("from multiprocessing.forkserver import") for argument in sys.orig_argv
+    )
+    return is_worker or settings == f"{os.environ.get('LOCAL_RANK', '')}:{os.environ[_PORT]}"

@@ -1,0 +1,42 @@
+"""The handle that keeps a server alive."""
+
+import operator
+import os
+import weakref
+
+from .listener import Listener
+
+LOOPBACK = "127.0.0.1"
+
+
+class Server:
+    """Serves until ``stop()``, the end of a ``with`` block, garbage collection or exit."""
+
+    def __init__(self, port: int, host: str = LOOPBACK) -> None:
+        if not isinstance(host, str):
+            raise TypeError(f"host must be a string, not {host!r}")
+        if isinstance(port, bool) or not hasattr(port, "__index__") or not 0 <= port <= 65535:
+            raise RuntimeError(f"The port must be an integer from 0 to 65535, not {port!r}.")
+        try:
+            listener = Listener(host, operator.index(port))
+        except (OSError, ValueError) as error:
+            raise RuntimeError(f"The profiler server cannot listen on {host}:{port}: {error}") from None
+        self.host, self.port = host, listener.port
+        self._pid = os.getpid()
+        self._stop = weakref.finalize(self, listener.stop)
+
+    @property
+    def is_running(self) -> bool:
+        return self._stop.alive and self._pid == os.getpid()
+
+    def stop(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<profiler server on {self.host}:{self.port}{'' if self.is_running else ', stopped'}>"
