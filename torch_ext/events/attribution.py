@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from . import schema
 from .columns import Text, has_any, numbers, present, put, text
 from .nesting import nearest
 from .steps import BACKWARD_PREFIX
@@ -19,9 +20,18 @@ _OUR_FRAME = re.compile(r"/torch_ext/(capture|cli|debug|edge|emulator|mps|remote
 _LAUNCHER_FRAME = re.compile(r"/bin/[\w-]+\(\d+\): <module>$")
 
 
+def inherit_modules(events: pa.Table) -> pa.Table:
+    """Gives a module to what ran inside a call that began before the capture."""
+    if not has_any(events, "module") or schema.is_default(events, "cut"):
+        return events
+    module = text(events, "module")
+    holder = nearest(numbers(events, "parent", -1), module.codes >= 0)
+    return put(events, module=Text(np.append(module.codes, -1)[holder], module.values))
+
+
 def charge_backward(events: pa.Table) -> pa.Table:
     """Gives each backward node, and all inside it, the module and the stack of its forward op."""
-    if not has_any(events, "sequence") or not (has_any(events, "module") or has_any(events, "stack")):
+    if not has_any(events, "sequence"):
         return events
     name, parent = text(events, "name"), numbers(events, "parent", -1)
     is_task = name.where(lambda value: value.startswith(BACKWARD_PREFIX))
@@ -30,6 +40,7 @@ def charge_backward(events: pa.Table) -> pa.Table:
         return events
     origin = np.full(len(events) + 1, -1, np.int32)
     origin[tasks] = _forward_ops(events, is_task, tasks)
+    events = _mark_as_forward(events, origin[tasks][origin[tasks] >= 0])
     # A module that checkpointing runs again, inside a node, keeps its own path.
     source = origin[nearest(parent, is_task | text(events, "kind").among("module"))]
     rows = np.flatnonzero(source >= 0)
@@ -41,6 +52,16 @@ def charge_backward(events: pa.Table) -> pa.Table:
             codes[rows] = codes[source]
             events = put(events, **{column: Text(codes, values)})
     return events
+
+
+def _mark_as_forward(events: pa.Table, makers: np.ndarray) -> pa.Table:
+    """An op that backward went through is part of forward, also outside any module, as a loss often is."""
+    parent, is_op = numbers(events, "parent", -1), np.append(text(events, "kind").among("op"), False)
+    makers = makers[text(events, "module").codes[makers] < 0]
+    while (nested := is_op[parent[makers]]).any():
+        makers[nested] = parent[makers[nested]]
+    forward = Text(np.zeros(len(makers), np.int32), ["forward"])
+    return put(events, phase=text(events, "phase").overlaid(makers, forward)) if len(makers) else events
 
 
 def _forward_ops(events: pa.Table, is_task: np.ndarray, tasks: np.ndarray) -> np.ndarray:

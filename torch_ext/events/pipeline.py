@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from . import schema
-from .attribution import charge_backward, charge_memory, find_lines
+from .attribution import charge_backward, charge_memory, find_lines, inherit_modules
 from .callbacks import Callback
 from .flops import count_flops
 from .metadata import Metadata
@@ -19,5 +19,5 @@ def arrange(rows: pa.Table) -> pa.Table:
 
 
 def own_callbacks(metadata: Metadata) -> Sequence[Callback]:
-    callbacks = [charge_backward, find_lines, charge_memory, assign_phases, assign_steps]
+    callbacks = [inherit_modules, charge_backward, find_lines, charge_memory, assign_phases, assign_steps]
     return [*callbacks, count_flops] if "with_flops" in metadata.options else callbacks

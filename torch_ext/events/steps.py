@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import schema
-from .columns import Text, has_any, nullable, numbers, present, put, text
+from .columns import Text, nullable, numbers, present, put, text
 from .nesting import nearest
 
 PHASES = ("data", "forward", "backward", "optimizer")
@@ -112,16 +112,11 @@ def assign_phases(events: pa.Table) -> pa.Table:
     marker = np.array([*map(_phase_begun_by, name.values), -1], np.int8)[name.codes]
     opener = nearest(parent, marker >= 0)
     phase = np.append(marker, np.int8(-1))[opener]
-    forward = text(events, "kind").among("module")
-    if has_any(events, "sequence"):  # autograd recorded it, as it does a loss computed outside any module
-        forward |= present(events, "sequence") & (phase < 0)
+    forward = text(events, "kind").among("module") | text(events, "phase").among("forward")
     # Modules that run for a loader or again in backward stay there; those in an optimizer's closure do not.
     free = (phase < 0) | (phase == PHASES.index("optimizer"))
     phase[free & (nearest(parent, forward) > opener)] = PHASES.index("forward")
-    known = text(events, "phase")
-    found = Text(phase.astype(np.int32), list(PHASES))
-    rows = np.flatnonzero(known.codes >= 0)
-    return put(events, phase=found.overlaid(rows, known.take(rows)) if len(rows) else found)
+    return put(events, phase=Text(phase.astype(np.int32), list(PHASES)))
 
 
 def _phase_begun_by(name: str) -> int:

@@ -1,3 +1,71 @@
-"""Reads a spool."""
+"""The spool: a capture's own memory, mapped to a file so that it outlives the process."""
 
-MAGIC = b"TXSPOOL\n"
+import errno
+import fcntl
+import os
+import uuid
+
+import pyarrow as pa
+
+from ..events import raw
+from ..events.decode import decode
+from ..events.metadata import Metadata
+from .files import PathLike
+
+MAGIC = raw.MAGIC
+
+
+def create_spool(path: PathLike) -> int:
+    """An empty file at ``path``, open and locked.
+
+    An old one is replaced and not truncated, since that would kill any process that still maps it.
+    """
+    target = os.path.realpath(os.path.expanduser(os.fspath(path)))
+    if os.path.exists(target):
+        if not os.path.isfile(target):
+            raise OSError(errno.EINVAL, "Not a regular file", target)
+        with open(target, "r+b") as old:
+            try:
+                fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OSError(errno.EBUSY, "Another process is spooling to it", target) from None
+    temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.tmp")
+    descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.replace(temporary, target)
+    except BaseException:
+        os.close(descriptor)
+        os.unlink(temporary)
+        raise
+    return descriptor
+
+
+def release_spool(descriptor: int) -> None:
+    # Unlocked by name: a forked child shares the lock, and may keep its copy of the descriptor for long.
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+def read_spool(path: PathLike) -> tuple[pa.Table, Metadata]:
+    with open(path, "rb") as file:
+        contents = file.read()  # not mapped: its writer may still be running
+    version = int.from_bytes(contents[len(MAGIC) :][:4], "little")
+    if version > raw.FORMAT_VERSION:
+        raise ValueError(
+            f"{path} is a spool of format version {version}, and this torch_ext reads up to "
+            f"{raw.FORMAT_VERSION}. Upgrade torch_ext to open it."
+        )
+    try:
+        capture = raw.Raw(contents)
+        capture.check()
+        if capture.missing_chunks and not capture.spool_errno:
+            raise ValueError(f"its last {capture.missing_chunks * raw.CHUNK_BYTES:,} bytes are missing")
+        rows, metadata = decode(capture)
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{path} is a damaged or truncated spool: {error}") from None
+    if not capture.stop_ticks:
+        metadata.notes.append(
+            "This capture was never stopped. Unfinished spans are shown up to its last event."
+        )
+    return rows, metadata

@@ -12,8 +12,9 @@ from rich.cells import cell_len
 from ..analysis.finding import Finding
 from ..analysis.memory import peaks
 from ..analysis.units import format_bytes, format_flops, format_time
-from ..events.columns import numbers, text
+from ..events.columns import numbers, put, text
 from ..events.metadata import Metadata
+from ..events.signposts import tensors_of
 
 _WIDEST_LABEL = 72
 _WIDEST_PROSE = 100
@@ -42,6 +43,8 @@ def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
     if len(totals) == 0:
         return f"No events to show by {by}."
     shown = totals if row_limit is None or row_limit < 0 else _limited(totals, by, row_limit)
+    if by == "shape":
+        totals, shown = totals.drop_columns("dtypes"), _with_typed_shapes(shown)
     columns = []
     for name in totals.column_names:
         if name in _HIDDEN or (name in _HIDDEN_IF_EMPTY and name != by and _is_empty(totals[name])):
@@ -101,6 +104,18 @@ def _limited(totals: pa.Table, by: str, row_limit: int) -> pa.Table:
     # The heaviest modules, wherever they are in the tree. A parent weighs no less than its child.
     heaviest = np.lexsort((totals["depth"].to_numpy(), -totals["total_ns"].to_numpy()))[:row_limit]
     return totals.take(np.sort(heaviest))
+
+
+def _with_typed_shapes(totals: pa.Table) -> pa.Table:
+    def describe(shapes: str | None, dtypes: str | None) -> str | None:
+        try:
+            typed = ", ".join(f"{dtype}{shape}" for dtype, shape in tensors_of(shapes, dtypes))
+        except (ValueError, TypeError):  # a callback or a foreign trace may have put anything there
+            return shapes
+        return typed if dtypes else shapes
+
+    described = map(describe, totals["shapes"].to_pylist(), totals["dtypes"].to_pylist())
+    return put(totals, shapes=pa.array(list(described), pa.string()))
 
 
 def _is_empty(column: pa.ChunkedArray) -> bool:

@@ -1,0 +1,108 @@
+// The Python face of the recorder. torch_ext/capture serializes the calls that start and stop.
+
+#include <pybind11/pybind11.h>
+
+#include "probes/probes.h"
+#include "probes/python.h"
+
+namespace py = pybind11;
+
+namespace torch_ext {
+namespace {
+
+void remove_probes() {
+  remove_op_probe();
+  remove_memory_probe();
+  remove_module_probe();
+}
+
+// False if CPU memory was asked for and cannot be seen.
+bool start(const Probes& probes, const Limits& limits, std::string_view description) {
+  reset_device_probe(probes.device && probes.memory);
+  start_capture(limits, description, describe_thread);
+  install_op_probe(probes);
+  return !probes.memory || install_memory_probe();
+}
+
+std::unique_ptr<Mapping> stop() {
+  note_device_memory();
+  // The GIL is kept: no Writer waits for it, and letting go would add other threads' time to the capture.
+  auto memory = stop_capture();
+  remove_probes();
+  return memory;
+}
+
+// Tokens of C++ spans are addresses of other live objects, so none equals this.
+Token token_of(py::handle owner) {
+  return reinterpret_cast<uintptr_t>(owner.ptr());
+}
+
+void begin(py::handle owner, uint8_t kind, std::string_view name, std::string_view detail, uint32_t number) {
+  Writer writer;
+  if (!writer) return;
+  Record record{.name = writer.names().intern(name, Priority::kLow), .tag = kind, .number = number};
+  inherit_place(record, writer.log());
+  if (!detail.empty()) record.detail = writer.names().intern(detail, Priority::kLow);
+  writer.log().begin(record, token_of(owner));
+}
+
+void end(py::handle owner, py::handle exception) {
+  if (!exception.is_none()) note_exception(exception.ptr());
+  note_device_memory();
+  end_span(token_of(owner));
+}
+
+void mark_step(uint32_t number) {
+  note_device_memory();
+  const uint64_t now = clock::ticks();
+  if (Writer writer; writer)
+    writer.log().instant({.start = now, .end = now, .tag = kStepMark, .number = number});
+}
+
+PyTypeObject* as_type(const py::type& type) {
+  return reinterpret_cast<PyTypeObject*>(type.ptr());
+}
+
+py::object self_of_frame(py::handle frame) {
+  if (!PyFrame_Check(frame.ptr())) throw py::type_error("expected a frame");
+  PyObject* self = self_of(reinterpret_cast<PyFrameObject*>(frame.ptr()));
+  return self ? py::reinterpret_steal<py::object>(self) : py::none();
+}
+
+}  // namespace
+}  // namespace torch_ext
+
+PYBIND11_MODULE(_recorder, module) {
+  using namespace torch_ext;
+  using namespace py::literals;
+
+  py::class_<Mapping>(module, "Memory", py::buffer_protocol(), py::module_local())
+      .def_buffer([](Mapping& memory) {
+        const size_t size = reinterpret_cast<Header*>(memory.data())->chunks * kChunkBytes;
+        return py::buffer_info(reinterpret_cast<const uint8_t*>(memory.data()), size);
+      });
+  module.def(
+      "start",
+      [](bool ops, bool shapes, bool stacks, bool memory, bool device, bool device_shapes, bool wait,
+         size_t max_bytes, bool drop_oldest, int spool_fd, std::string_view description) {
+        return start({ops, shapes, stacks, memory, device, device_shapes, wait},
+                     {max_bytes, drop_oldest, spool_fd}, description);
+      },
+      "ops"_a, "shapes"_a, "stacks"_a, "memory"_a, "device"_a, "device_shapes"_a, "wait"_a, "max_bytes"_a,
+      "drop_oldest"_a, "spool_fd"_a, "description"_a);
+  module.def("stop", stop);
+  module.def("copy", copy_capture, py::call_guard<py::gil_scoped_release>());
+  module.def("begin", begin);
+  module.def("end", end);
+  module.def("mark_step", mark_step);
+  module.def("note_exception", [](py::handle exception) { note_exception(exception.ptr()); });
+  module.def("device_error", [] { return py::bytes(device_error()); });
+  module.def("watch_modules", [](const py::type& base, const py::dict& known, const py::function& resolve) {
+    install_module_probe(as_type(base), known.ptr(), resolve.ptr());
+  });
+  module.def("watch_module_class", [](const py::type& type) { watch_module_class(as_type(type)); });
+  module.def("self_of", self_of_frame);
+  module.def("ticks", clock::ticks);
+  module.def("clock_source", clock::source);
+  module.def("use_fake_clock", clock::use_fake);
+}

@@ -1,0 +1,74 @@
+// All that the profiler asks of the mps device. It goes through torch's hooks, so Metal and the emulator
+// share it.
+
+#include <ATen/detail/MPSHooksInterface.h>
+
+#include <optional>
+
+#include "probes/probes.h"
+
+namespace torch_ext {
+namespace {
+
+std::atomic<bool> tracks_memory{false};
+std::atomic<uint64_t> last_total{0};
+
+std::atomic<const std::string*> wait_error{nullptr};
+
+struct Failure {
+  uint64_t capture_serial;
+  Record record;
+};
+thread_local std::optional<Failure> unexplained;
+
+}  // namespace
+
+void reset_device_probe(bool track_memory) {
+  if (track_memory) last_total = at::detail::getMPSHooks().getCurrentAllocatedMemory();
+  tracks_memory = track_memory;
+  delete wait_error.exchange(nullptr);
+}
+
+// Metal's allocator reports to no profiler, so its counter is compared at the edges of each op.
+void note_device_memory() {
+  if (!tracks_memory.load(std::memory_order_relaxed)) return;
+  const uint64_t total = at::detail::getMPSHooks().getCurrentAllocatedMemory();
+  if (total == last_total.load(std::memory_order_relaxed)) return;
+  const int64_t change = total - last_total.exchange(total);
+  if (Writer writer; writer && change) {
+    writer.log().instant(memory_record(writer.log(), uint8_t{kCounterChange} | kOnMps, change, total));
+  }
+}
+
+void wait_for_device() {
+  try {
+    at::detail::getMPSHooks().deviceSynchronize();
+  } catch (const std::exception& error) {
+    // A callback cannot throw into its op, so the error is shown when the capture stops.
+    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+    const std::string* none = nullptr;
+    const auto* text = new std::string(torch_error ? torch_error->what_without_backtrace() : error.what());
+    if (!wait_error.compare_exchange_strong(none, text)) delete text;
+  }
+}
+
+std::string device_error() {
+  const std::string* error = wait_error;
+  return error ? *error : "";
+}
+
+void note_failed_device_op(bool surely_out_of_memory) {
+  if (Writer writer; writer) {
+    unexplained = {writer.serial(), memory_record(writer.log(), uint8_t{kOutOfMemory} | kOnMps, 0, 0)};
+  }
+  if (surely_out_of_memory) confirm_out_of_memory();
+}
+
+void confirm_out_of_memory() {
+  const auto failure = std::exchange(unexplained, std::nullopt);
+  if (Writer writer; writer && failure && failure->capture_serial == writer.serial()) {
+    writer.log().instant(failure->record);
+  }
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,75 @@
+// What feeds the recorder. This header names no torch or Python type, so that it is cheap to include.
+#pragma once
+
+#include <string>
+
+#include "recorder/capture.h"
+
+namespace torch_ext {
+
+struct alignas(8) Probes {
+  bool ops = true;  // otherwise only record_function ranges
+  bool shapes = false;
+  bool stacks = false;
+  bool memory = false;
+  bool device = false;  // an mps device exists: note which ops run on it
+  bool device_shapes = false;
+  bool wait_until_completed = false;
+};
+
+// ops.cpp
+void install_op_probe(const Probes& probes);
+void remove_op_probe();
+std::string describe_thread();
+// While set, ops of the TorchScript interpreter on this thread are put under this module path.
+const char* exchange_script_path(const char* path);
+
+// memory.cpp. False if another allocator outranks ours.
+bool install_memory_probe();
+void remove_memory_probe();
+
+// device.cpp
+void reset_device_probe(bool track_memory);
+void note_device_memory();
+void wait_for_device();
+std::string device_error();  // of the first wait that failed
+// An mps op is being unwound. Unless the cause is certain, only its Python exception will tell.
+void note_failed_device_op(bool surely_out_of_memory);
+void confirm_out_of_memory();
+
+// stacks.cpp
+NameId python_stack(NameTable& names);
+
+// True on Pythons whose frames we cannot read without the GIL. Then make a StackAccess before the Writer.
+extern const bool kStacksNeedGil;
+class StackAccess {
+ public:
+  StackAccess();
+  ~StackAccess();
+
+ private:
+  int gil_state_ = -1;
+};
+
+inline bool inside_op(const ThreadLog& log) {
+  return log.top() && (log.top()->kind() == kOp || log.top()->kind() == kBackwardNode);
+}
+
+// Fills in the module and the stack of an event that happens now, from the op that it is in.
+inline void inherit_place(Record& record, const ThreadLog& log) {
+  if (!inside_op(log)) {
+    record.module = log.module;
+    return;
+  }
+  record.module = log.top()->module;
+  if (log.top()->kind() == kOp) record.stack = log.top()->stack;
+}
+
+inline Record memory_record(const ThreadLog& log, uint8_t kind, int64_t bytes, uint64_t value) {
+  Record record{.start = clock::ticks(), .end = static_cast<uint64_t>(bytes), .tag = kind};
+  record.set_value(value);
+  inherit_place(record, log);
+  return record;
+}
+
+}  // namespace torch_ext

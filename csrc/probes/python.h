@@ -1,0 +1,20 @@
+// The parts of the probes that speak to Python. All need the GIL.
+#pragma once
+
+#include <Python.h>
+#include <frameobject.h>
+
+namespace torch_ext {
+
+// modules.cpp. `known` maps id(module) to a tuple that starts with its path and whether it is TorchScript.
+// `resolve(module)` is called for a module that is not in it.
+void install_module_probe(PyTypeObject* base, PyObject* known, PyObject* resolve);
+void watch_module_class(PyTypeObject* type);
+void remove_module_probe();
+// Looks at an exception on its way out, for an mps op that ran out of memory.
+void note_exception(PyObject* exception);
+
+// stacks.cpp. A new reference or null. Unlike f_locals, it leaves no copy of the frame's variables behind.
+PyObject* self_of(PyFrameObject* frame);
+
+}  // namespace torch_ext

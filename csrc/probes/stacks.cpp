@@ -1,0 +1,140 @@
+// Reads this thread's Python frames.
+//
+// Ops run without the GIL, and taking it back would stall them behind every other thread. It is not needed:
+// a thread's frames cannot change while that thread is in here, and code objects never do. The layout of a
+// frame is private, though, so a Python whose layout is not known here takes the GIL and the public API.
+
+#include "probes/python.h"
+
+#include <array>
+
+#include "probes/probes.h"
+
+#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+#define TORCH_EXT_PUBLIC_FRAMES
+#endif
+
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030E0000
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#endif
+
+namespace torch_ext {
+namespace {
+
+constexpr size_t kDeepest = 128;
+
+// Calls `visit(code, byte offset of the instruction)` for each frame, innermost first, while it returns true.
+template <typename Visit>
+void walk(PyThreadState* thread, Visit visit) {
+#if defined(TORCH_EXT_PUBLIC_FRAMES)
+  // Running frames keep their code alive, so the references can go at once.
+  for (PyFrameObject* frame = PyThreadState_GetFrame(thread); frame;) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    PyFrameObject* caller = visit(code, PyFrame_GetLasti(frame)) ? PyFrame_GetBack(frame) : nullptr;
+    Py_DECREF(code);
+    Py_DECREF(frame);
+    frame = caller;
+  }
+#elif PY_VERSION_HEX < 0x030B0000
+  for (PyFrameObject* frame = thread->frame; frame; frame = frame->f_back) {
+    if (!visit(frame->f_code, frame->f_lasti * 2)) return;
+  }
+#else
+#if PY_VERSION_HEX < 0x030D0000
+  _PyInterpreterFrame* frame = thread->cframe->current_frame;
+#else
+  _PyInterpreterFrame* frame = thread->current_frame;
+#endif
+  for (; frame; frame = frame->previous) {
+    if (_PyFrame_IsIncomplete(frame)) continue;
+#if PY_VERSION_HEX < 0x030D0000
+    PyCodeObject* code = frame->f_code;
+#else
+    PyCodeObject* code = _PyFrame_GetCode(frame);
+#endif
+    if (!visit(code, _PyInterpreterFrame_LASTI(frame) * 2)) return;
+  }
+#endif
+}
+
+// PyUnicode_AsUTF8 would allocate, which needs the GIL.
+void append_utf8(std::string& text, PyObject* string) {
+  for (Py_ssize_t place = 0; place < PyUnicode_GET_LENGTH(string); ++place) {
+    const Py_UCS4 point = PyUnicode_READ_CHAR(string, place);
+    if (point < 0x80) {
+      text += point == '\n' ? ' ' : static_cast<char>(point);
+      continue;
+    }
+    const int following = point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+    text += static_cast<char>(0xff80 >> following | point >> 6 * following);
+    for (int left = following; left-- > 0;) text += static_cast<char>(0x80 | (point >> 6 * left & 0x3f));
+  }
+}
+
+std::string stack_text(PyThreadState* thread) {
+  std::vector<std::pair<PyCodeObject*, int>> frames;
+  walk(thread, [&](PyCodeObject* code, int offset) {
+    frames.emplace_back(code, offset);
+    return frames.size() < kDeepest;
+  });
+  std::string text;
+  for (; !frames.empty(); frames.pop_back()) {
+    const auto [code, offset] = frames.back();
+    if (!text.empty()) text += '\n';
+    append_utf8(text, code->co_filename);
+    text += '(' + std::to_string(PyCode_Addr2Line(code, offset)) + "): ";
+    append_utf8(text, code->co_name);
+  }
+  return text;
+}
+
+}  // namespace
+
+#if defined(TORCH_EXT_PUBLIC_FRAMES)
+const bool kStacksNeedGil = true;
+#else
+const bool kStacksNeedGil = false;
+#endif
+
+StackAccess::StackAccess() {
+  if (Writer writer; !writer || inside_op(writer.log())) return;
+  if (PyGILState_GetThisThreadState()) gil_state_ = PyGILState_Ensure();
+}
+
+StackAccess::~StackAccess() {
+  if (gil_state_ >= 0) PyGILState_Release(static_cast<PyGILState_STATE>(gil_state_));
+}
+
+NameId python_stack(NameTable& names) {
+  PyThreadState* thread = PyGILState_GetThisThreadState();
+  if (!thread || (kStacksNeedGil && !PyGILState_Check())) return kNoName;
+  Hash hash;
+  size_t depth = 0;
+  walk(thread, [&](PyCodeObject* code, int offset) {
+    // New code can be given the address of code that was freed, so its name and place count too.
+    const auto mark = [](PyObject* string) { return reinterpret_cast<PyASCIIObject*>(string)->hash; };
+    hash.add(reinterpret_cast<uintptr_t>(code) ^ static_cast<uint64_t>(offset) << 47);
+    hash.add(mark(code->co_name) + 3 * mark(code->co_filename) + code->co_firstlineno);
+    return ++depth < kDeepest;
+  });
+  return depth ? names.intern(hash, Priority::kLow, [thread] { return stack_text(thread); }) : kNoName;
+}
+
+PyObject* self_of(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030C0000
+  PyObject* self = PyFrame_GetVarString(frame, "self");
+  if (!self) PyErr_Clear();
+  return self;
+#else
+#if PY_VERSION_HEX >= 0x030B0000
+  PyObject* self = frame->f_frame->f_code->co_argcount ? frame->f_frame->localsplus[0] : nullptr;
+#else
+  PyObject* self = frame->f_code->co_argcount ? frame->f_localsplus[0] : nullptr;
+#endif
+  return Py_XNewRef(self && PyCell_Check(self) ? PyCell_GET(self) : self);
+#endif
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,59 @@
+// The bounded pool of chunks that all of a capture's threads draw from, once every thousand events.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "recorder/clock.h"
+#include "recorder/layout.h"
+#include "recorder/mapping.h"
+
+namespace torch_ext {
+
+class Arena {
+ public:
+  Arena(size_t bytes, bool drop_oldest, int spool_fd);
+
+  Header& header() const { return *reinterpret_cast<Header*>(memory_->data()); }
+  size_t capacity() const { return capacity_; }
+  bool drops_oldest() const { return drop_oldest_; }
+
+  // Null if there is no room. A log chunk may hold an ended thread's records already.
+  Chunk* take(Use use);
+  // Hands back a log chunk, full or not, or an empty stack chunk.
+  void give_back(Chunk* chunk);
+
+  // A copy is made in two parts, so that writers are held up only for the first, which is short.
+  struct Copy {
+    std::unique_ptr<Mapping> memory;
+    std::vector<std::pair<uint32_t, uint64_t>> count_and_serial;
+  };
+  Copy begin_copy();  // while no thread writes
+  std::unique_ptr<Mapping> finish_copy(Copy copy);
+
+  std::unique_ptr<Mapping> close();  // once no thread writes
+
+ private:
+  struct Queue {
+    Chunk* first = nullptr;
+    Chunk* last = nullptr;
+    void push(Chunk* chunk);
+    Chunk* pop();
+  };
+
+  Chunk* fresh();
+  Chunk* evict();
+  void stamp_stop(Header& header) const;
+
+  const size_t capacity_;  // in chunks
+  const bool drop_oldest_;
+  std::unique_ptr<Mapping> memory_;
+  clock::Reading start_;
+  std::mutex mutex_;  // guards what follows, the mapping's growth, and the header's plain fields
+  Queue full_, partly_full_, empty_;
+  uint64_t serial_ = 0;
+  uint64_t next_calibration_ticks_ = 0;
+};
+
+}  // namespace torch_ext

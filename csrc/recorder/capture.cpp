@@ -1,0 +1,161 @@
+#include "recorder/capture.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <stdexcept>
+#include <thread>
+
+#if defined(__linux__)
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#endif
+
+namespace torch_ext {
+namespace {
+
+using detail::Thread;
+
+#if defined(__linux__)
+bool register_for_barriers() {
+  return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+}
+void barrier_on_every_thread() {
+  syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0);
+}
+#else
+bool register_for_barriers() {
+  return false;
+}
+void barrier_on_every_thread() {}
+#endif
+
+// Never destroyed: other threads may outlive the static destructors.
+struct Control {
+  std::mutex lifetime;  // keeps a stop from freeing what a copy reads; taken before `mutex`
+  std::mutex mutex;     // guards what follows; never taken inside a Writer
+  std::vector<Thread*> threads;
+  std::unique_ptr<Capture> capture;
+  DescribeThread describe_thread = nullptr;
+}* control = new Control;
+
+std::atomic<bool> recording{false};  // unlike `active`, it stays true while writers are held
+uint64_t last_serial = 0;
+
+bool belongs_to_capture(const Thread& thread) {
+  return control->capture && thread.capture_serial == control->capture->serial;
+}
+
+// Waits until no thread is inside a Writer. New ones wait for the mutex, which the caller holds.
+class HoldWriters {
+ public:
+  HoldWriters() {
+    detail::active = nullptr;
+    if (detail::system_has_barrier) barrier_on_every_thread();
+    for (const Thread* thread : control->threads) {
+      while (thread->writing) std::this_thread::yield();
+    }
+  }
+  ~HoldWriters() { detail::active = control->capture.get(); }
+};
+
+void on_thread_exit(void* state) {
+  std::unique_ptr<Thread> thread(static_cast<Thread*>(state));
+  detail::this_thread = nullptr;
+  std::lock_guard lock(control->mutex);
+  std::erase(control->threads, thread.get());
+  if (belongs_to_capture(*thread)) thread->log.close();
+}
+
+// The child shares a spool's pages, and may have been forked while any lock was held. It starts afresh.
+void on_fork_in_child() {
+  detail::active = nullptr;
+  recording = false;
+  control = new Control;
+  if (detail::this_thread) control->threads.push_back(detail::this_thread);
+  detail::system_has_barrier = register_for_barriers();
+}
+
+const pthread_key_t exit_key = [] {
+  pthread_atfork(nullptr, nullptr, on_fork_in_child);
+  pthread_key_t key;
+  pthread_key_create(&key, on_thread_exit);
+  return key;
+}();
+
+}  // namespace
+
+std::atomic<Capture*> detail::active{nullptr};
+bool detail::system_has_barrier = register_for_barriers();
+constinit thread_local Thread* detail::this_thread = nullptr;
+
+// An eighth of the budget is left to the name table's index, which is on the heap.
+Capture::Capture(const Limits& limits, std::string_view description, uint64_t serial)
+    : serial(serial),
+      arena(limits.max_bytes - limits.max_bytes / 8, limits.drop_oldest, limits.spool_fd),
+      names(arena, limits.max_bytes / 8, description) {}
+
+void Writer::enter_slowly() noexcept {
+  if (thread_) leave();
+  capture_ = nullptr;
+  if (!recording) return;
+  std::lock_guard lock(control->mutex);
+  if (!control->capture) return;
+  try {
+    if (!thread_) {
+      auto created = std::make_unique<Thread>();
+      control->threads.push_back(created.get());
+      thread_ = detail::this_thread = created.release();
+      pthread_setspecific(exit_key, thread_);
+    }
+    if (!belongs_to_capture(*thread_)) {
+      const NameId name = control->capture->names.intern(control->describe_thread(), Priority::kHigh);
+      thread_->log = ThreadLog(control->capture->arena, name);
+      thread_->capture_serial = control->capture->serial;
+    }
+    enter();
+  } catch (const std::bad_alloc&) {
+    ++control->capture->arena.header().dropped;
+  }
+}
+
+void start_capture(const Limits& limits, std::string_view description, DescribeThread describe_thread) {
+  std::lock_guard lock(control->mutex);
+  if (control->capture) throw std::logic_error("Only one profile may be run at a time.");
+  control->capture = std::make_unique<Capture>(limits, description, ++last_serial);
+  control->describe_thread = describe_thread;
+  recording = true;
+  detail::active = control->capture.get();
+}
+
+std::unique_ptr<Mapping> stop_capture() {
+  std::lock_guard keep(control->lifetime);
+  std::lock_guard lock(control->mutex);
+  if (!control->capture) return nullptr;
+  recording = false;
+  HoldWriters hold;
+  const auto capture = std::move(control->capture);
+  return capture->arena.close();
+}
+
+std::unique_ptr<Mapping> copy_capture() {
+  std::lock_guard keep(control->lifetime);
+  std::unique_lock lock(control->mutex);
+  if (!control->capture) return nullptr;
+  Arena& arena = control->capture->arena;
+  Arena::Copy copy = (HoldWriters(), arena.begin_copy());
+  lock.unlock();
+  return arena.finish_copy(std::move(copy));
+}
+
+void end_span(Token token) {
+  const uint64_t now = clock::ticks();
+  if (Writer writer; !writer || writer.log().end(token, now)) return;
+  std::lock_guard lock(control->mutex);
+  HoldWriters hold;
+  for (Thread* thread : control->threads) {
+    if (belongs_to_capture(*thread) && thread->log.end_anywhere(token, now)) return;
+  }
+}
+
+}  // namespace torch_ext

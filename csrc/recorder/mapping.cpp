@@ -1,0 +1,73 @@
+#include "recorder/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "recorder/layout.h"
+
+namespace torch_ext {
+namespace {
+
+// A multiple of both the chunk and the largest page size.
+constexpr size_t kSegmentBytes = 8 * kChunkBytes;
+static_assert(kSegmentBytes % 65536 == 0);
+
+}  // namespace
+
+Mapping::Mapping(size_t size, int spool_fd) : size_((size / kSegmentBytes + 1) * kSegmentBytes) {
+  void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) {
+    throw std::system_error(errno, std::generic_category(), "cannot reserve address space; lower max_bytes");
+  }
+  data_ = static_cast<char*>(memory);
+  if (spool_fd >= 0 && (fd_ = fcntl(spool_fd, F_DUPFD_CLOEXEC, 0)) < 0) spool_errno_ = errno;
+}
+
+Mapping::~Mapping() {
+  munmap(data_, size_);
+  close_spool();
+}
+
+void Mapping::prepare(size_t end) {
+  while (fd_ >= 0 && spooled_ < end) extend_spool();
+#ifdef MADV_POPULATE_WRITE
+  // One call is cheaper than a fault a page. If it fails, the faults do the work.
+  madvise(data_ + prepared_, end - prepared_, MADV_POPULATE_WRITE);
+#endif
+  prepared_ = end;
+}
+
+void Mapping::extend_spool() {
+  // Writing real bytes reserves the blocks: a full disk is an error here, not a SIGBUS later.
+  static const char zeros[kChunkBytes] = {};
+  for (size_t done = 0; done < kSegmentBytes;) {
+    const ssize_t count = pwrite(fd_, zeros, std::min(sizeof zeros, kSegmentBytes - done), spooled_ + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) {
+      spool_errno_ = count < 0 ? errno : ENOSPC;
+      return close_spool();
+    }
+    done += count;
+  }
+  constexpr int kAccess = PROT_READ | PROT_WRITE;
+  char* place = data_ + spooled_;
+  if (mmap(place, kSegmentBytes, kAccess, MAP_SHARED | MAP_FIXED, fd_, spooled_) == MAP_FAILED) {
+    spool_errno_ = errno;
+    // A failed call may have unmapped the range.
+    mmap(place, kSegmentBytes, kAccess, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0);
+    return close_spool();
+  }
+  spooled_ += kSegmentBytes;
+}
+
+void Mapping::close_spool() {
+  if (fd_ >= 0) close(fd_);
+  fd_ = -1;
+}
+
+}  // namespace torch_ext

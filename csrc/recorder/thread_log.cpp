@@ -1,0 +1,70 @@
+#include "recorder/thread_log.h"
+
+namespace torch_ext {
+
+Record* ThreadLog::first_slot_of_page() {
+  const size_t page = depth_ / kRecordsPerChunk;
+  if (!frozen_ && page < pages_.size()) {
+    if (pages_[page] || (pages_[page] = arena_->take(Use::kStack))) return pages_[page]->records;
+    frozen_ = !arena_->drops_oldest();
+  }
+  ++arena_->header().dropped;
+  return nullptr;
+}
+
+bool ThreadLog::end_anywhere(Token token, uint64_t now) {
+  for (uint32_t depth = depth_; depth-- > 0;) {
+    Record finished = slot(depth);
+    if (finished.end != token || !(finished.tag & kOpen)) continue;
+    finished.end = now;
+    finished.tag &= ~kOpen;
+    if (append(finished)) {
+      remove(depth);
+    } else if (frozen_) {
+      finished.tag |= kCut;
+      slot(depth) = finished;
+    } else {
+      ++arena_->header().dropped;
+      remove(depth);
+    }
+    return true;
+  }
+  return false;
+}
+
+void ThreadLog::instant(Record record) {
+  record.tag |= thread_;
+  if (!append(record)) ++arena_->header().dropped;
+}
+
+void ThreadLog::close() {
+  while (top_ && append(*top_)) remove(depth_ - 1);
+  for (size_t page = 0; page < pages_.size(); ++page) {
+    if (pages_[page] && page * kRecordsPerChunk >= depth_) arena_->give_back(pages_[page]);
+  }
+  if (chunk_) arena_->give_back(chunk_);
+}
+
+bool ThreadLog::append(const Record& record) {
+  if (room_ == 0) {
+    if (frozen_) return false;
+    if (chunk_) arena_->give_back(chunk_);
+    chunk_ = arena_->take(Use::kLog);
+    if (!chunk_) {
+      frozen_ = !arena_->drops_oldest();
+      return false;
+    }
+    room_ = kRecordsPerChunk - chunk_->count;
+  }
+  next_record() = record;
+  publish();
+  return true;
+}
+
+void ThreadLog::remove(uint32_t depth) {
+  for (; depth + 1 < depth_; ++depth) slot(depth) = slot(depth + 1);
+  slot(--depth_).tag = kEmpty;
+  top_ = depth_ ? &slot(depth_ - 1) : nullptr;
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,52 @@
+"""One process runs the whole suite with an mps device on: Metal on a Mac, the emulator elsewhere."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_ext
+from torch_ext import _native
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    torch.set_num_threads(1)
+    torch_ext.mps.emulate()
+    _native.load("recorder")  # so that no test's subprocess has to compile it
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("emulator") and not torch_ext.mps.is_emulated():
+        pytest.skip("Metal works here, so the emulator stays off")
+
+
+@pytest.fixture
+def fake_clock():
+    """Each reading of the recorder's clock is one microsecond after the last."""
+    _native.load("recorder").use_fake_clock(1000)
+    yield
+    _native.load("recorder").use_fake_clock(0)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs a script in a fresh interpreter, in the test's own folder."""
+
+    def run(source, *, returncode=0, **options):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        result = subprocess.run(
+            [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300, **options
+        )
+        assert result.returncode == returncode, result.stdout + result.stderr
+        return result
+
+    return run

@@ -1,0 +1,1 @@
+"""Starting and stopping a capture. Importing this package imports no torch."""

@@ -1,0 +1,46 @@
+"""Which process, of which job, on which device a capture is of."""
+
+import os
+import socket
+import sys
+import threading
+
+import torch
+
+from ..events.metadata import Metadata
+
+
+def describe_process(metadata: Metadata) -> None:
+    """Adds what is known by now, so it is called at the start and again at the stop."""
+    metadata.host, metadata.pid = socket.gethostname(), os.getpid()
+    metadata.threads |= {
+        thread.native_id: thread.name for thread in threading.enumerate() if thread.native_id
+    }
+    if metadata.rank is None:
+        metadata.rank, metadata.world_size = rank_and_world_size()
+    metadata.extra["torch"] = str(torch.__version__)
+
+
+def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (None, None)
+
+
+def has_mps() -> bool:
+    return bool(torch._C._has_mps and torch._C._mps_is_available())
+
+
+def device_notes(waited: bool) -> list[str]:
+    """What a reader must know about the times of mps ops."""
+    notes = []
+    if not waited:
+        notes.append(
+            "Times of mps ops are dispatch times: the device may finish them later. "
+            "torch_ext.mps.profiler with wait_until_completed=True gives device times."
+        )
+    emulator = sys.modules.get("torch_ext.emulator")
+    if emulator is not None and emulator.is_emulated():
+        notes.append("This mps device is emulated on the CPU: its times are not a Mac's.")
+    return notes

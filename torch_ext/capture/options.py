@@ -1,0 +1,54 @@
+"""What a capture records, and within which limits."""
+
+import operator
+import os
+from dataclasses import dataclass
+
+from ..events.metadata import OPTIONS
+from ..formats.files import PathLike
+
+DEFAULT_MAX_BYTES = 1 << 30
+LEAST_MAX_BYTES = 1 << 20
+_MOST_MAX_BYTES = 1 << 36  # rows are numbered in 31 bits
+_ON_FULL = ("drop_oldest", "drop_newest")
+
+
+@dataclass(frozen=True)
+class Options:
+    record_shapes: bool = False
+    profile_memory: bool = False
+    with_stack: bool = False
+    with_flops: bool = False
+    with_modules: bool = True
+    with_workers: bool = False
+    max_bytes: int = DEFAULT_MAX_BYTES
+    on_full: str = "drop_oldest"
+    spool: PathLike | None = None
+    with_ops: bool = True  # otherwise only annotations and steps
+    with_device: bool = True  # note which ops run on mps, if there is such a device
+    device_spans: bool = False
+    device_instants: bool = False
+    wait_until_completed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.on_full not in _ON_FULL:
+            raise ValueError(f"on_full must be {' or '.join(map(repr, _ON_FULL))}, not {self.on_full!r}")
+        if not hasattr(self.max_bytes, "__index__"):
+            raise TypeError(f"max_bytes must be an int, not {self.max_bytes!r}")
+        if not LEAST_MAX_BYTES <= operator.index(self.max_bytes) <= _MOST_MAX_BYTES:
+            raise ValueError(f"max_bytes must be from 1 MiB to 64 GiB, not {self.max_bytes:,}")
+        if not isinstance(self.spool, str | os.PathLike | None):
+            raise TypeError(f"spool must be a path, not {self.spool!r}")
+
+    @property
+    def needs_shapes(self) -> bool:
+        return bool(self.record_shapes or self.with_flops)
+
+    @property
+    def mps_mode(self) -> str:
+        return ",".join(["interval"] * self.device_spans + ["event"] * self.device_instants)
+
+    def enabled(self) -> list[str]:
+        return [
+            name for name in OPTIONS if getattr(self, name) or (name == "record_shapes" and self.needs_shapes)
+        ]

@@ -1,0 +1,233 @@
+"""``torch_ext.profile``: a capture, or a schedule of them."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..events.callbacks import Callback, checked_callbacks, warn_user
+from ..events.columns import numbers, put, text
+from ..events.metadata import Metadata
+from ..formats.files import PathLike
+from ..result import Profile
+from .compilation import never_compiled
+from .options import DEFAULT_MAX_BYTES, Options
+from .recording import BusyError, Recording, is_busy
+
+
+class profile(Profile):
+    """Records every op on every thread. Use it in a ``with``, or call :meth:`start` and :meth:`stop`.
+
+    Once stopped it is the :class:`Profile` of what it recorded. One capture can be on at a time.
+
+    Args:
+        record_shapes: Keep the shapes and dtypes of each op's tensors.
+        profile_memory: Record allocations, frees and out-of-memory failures.
+        with_stack: Keep the Python stack of each outermost op.
+        with_flops: Count the FLOPs of products, convolutions and attention. Implies ``record_shapes``.
+        with_modules: Give each op the path of the module that ran it.
+        schedule: What to do in each step, as made by ``torch.profiler.schedule``.
+        on_trace_ready: Called with the :class:`Profile` of each stretch that was recorded.
+        post_process: Functions that each take the events and return events, run in order after the stop.
+        max_bytes: The most memory that the capture holds while it records.
+        on_full: ``"drop_oldest"`` keeps the latest events, ``"drop_newest"`` the earliest.
+        spool: A file that holds the events as they happen, for :func:`load` to read after a crash.
+        with_workers: Also record the DataLoader workers that start during the capture.
+
+    Attributes:
+        step_num: The number of the step that is under way.
+    """
+
+    def __init__(
+        self,
+        *,
+        record_shapes: bool = False,
+        profile_memory: bool = False,
+        with_stack: bool = False,
+        with_flops: bool = False,
+        with_modules: bool = True,
+        schedule: Callable[[int], Any] | None = None,
+        on_trace_ready: Callable[[Profile], object] | None = None,
+        post_process: Iterable[Callback] | None = None,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        on_full: str = "drop_oldest",
+        spool: PathLike | None = None,
+        with_workers: bool = False,
+    ) -> None:
+        for name, function in (("schedule", schedule), ("on_trace_ready", on_trace_ready)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+        self._options = Options(
+            record_shapes=record_shapes,
+            profile_memory=profile_memory,
+            with_stack=with_stack,
+            with_flops=with_flops,
+            with_modules=with_modules,
+            with_workers=with_workers,
+            max_bytes=max_bytes,
+            on_full=on_full,
+            spool=spool,
+        )
+        self._schedule, self._on_trace_ready = schedule, on_trace_ready
+        self._callbacks = checked_callbacks(post_process)
+        self._lock = threading.RLock()
+        self._started_in: int | None = None  # the process, while it is running
+        self._recording: Recording | None = None
+        self._action = ""
+        self._optimizer_hook: Any = None
+        self._followed_optimizer: int | None = None
+        self.step_num = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_events", "_metadata"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        raise RuntimeError(f"This profile cannot be read: {self._why_unreadable()}.")
+
+    def _why_unreadable(self) -> str:
+        if self._recording is not None:
+            return "it is still running. Read it after the `with` block or stop(), or call snapshot()"
+        if self._action:
+            return f"its schedule has recorded nothing in {self.step_num} steps"
+        return "it has not been started"
+
+    def __repr__(self) -> str:
+        return (
+            super().__repr__()
+            if "_events" in vars(self)
+            else f"<torch_ext.profile: {self._why_unreadable()}>"
+        )
+
+    def __enter__(self) -> "profile":
+        return self.start()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is not None and self._recording is not None:
+            self._recording.note_exception(error)
+        if self._started_in is not None:
+            self.stop()
+
+    @never_compiled
+    def start(self) -> "profile":
+        """Starts the capture, or the schedule. A profile that has stopped may start afresh."""
+        with self._lock:
+            if self._started_in is not None or is_busy():
+                raise BusyError("Only one profile may be run at a time.")
+            self._action = self._action_in(0)
+            if self._action.startswith("RECORD"):
+                self._recording = Recording(self._options)
+            vars(self).pop("_events", None)
+            vars(self).pop("_metadata", None)
+            self._started_in, self.step_num, self._followed_optimizer = os.getpid(), 0, None
+            if self._schedule is not None:
+                self._optimizer_hook = register_optimizer_step_post_hook(self._after_optimizer_step)
+        return self
+
+    @never_compiled
+    def stop(self) -> Profile:
+        """Stops the capture, from any thread, and returns it."""
+        if self._in_forked_child():
+            return self
+        with self._lock:
+            if self._started_in is None:
+                raise RuntimeError("No profile started")
+            self._started_in = None
+            self._stop_following_optimizer()
+            if self._recording is not None:
+                self._hand_over(keep_if_idle="_events" not in vars(self))
+        return self
+
+    @never_compiled
+    def step(self) -> None:
+        """Ends one step and begins the next. If this is never called, steps follow the optimizer's."""
+        if self._in_forked_child():
+            return
+        with self._lock:
+            if self._started_in is None:
+                raise RuntimeError("No profile started")
+            counted_already = self._optimizer_hook is not None and self._followed_optimizer is not None
+            self._stop_following_optimizer()
+            if not counted_already:
+                self._advance()
+
+    def snapshot(self) -> Profile:
+        """What a running capture holds so far. It goes on, and spans that are open show as unfinished."""
+        recording = self._recording
+        if recording is None:
+            raise RuntimeError("snapshot() needs a capture that is running")
+        return Profile._from_rows(*recording.snapshot(), last=self._callbacks)
+
+    def _in_forked_child(self) -> bool:
+        """A child inherits this object, but not its capture."""
+        return self._started_in not in (None, os.getpid())
+
+    def _action_in(self, step: int) -> str:
+        action = torch.profiler.ProfilerAction.RECORD if self._schedule is None else self._schedule(step)
+        if not isinstance(action, torch.profiler.ProfilerAction):
+            raise TypeError(f"schedule must return a torch.profiler.ProfilerAction, not {action!r}")
+        return action.name
+
+    @never_compiled
+    def _after_optimizer_step(self, optimizer: object, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling() or self._in_forked_child():
+            return
+        with self._lock:
+            self._followed_optimizer = self._followed_optimizer or id(optimizer)
+            if self._followed_optimizer == id(optimizer) and self._optimizer_hook is not None:
+                self._advance(in_optimizer=True)
+
+    def _stop_following_optimizer(self) -> None:
+        if self._optimizer_hook is not None:
+            self._optimizer_hook.remove()
+            self._optimizer_hook = None
+
+    def _advance(self, in_optimizer: bool = False) -> None:
+        if self._recording is not None:
+            self._recording.mark_step(self.step_num)
+        self.step_num += 1
+        ended, self._action = self._action, self._action_in(self.step_num)
+        records = self._action.startswith("RECORD")
+        try:
+            if self._recording is not None and (ended == "RECORD_AND_SAVE" or not records):
+                self._hand_over(first=[_finish_optimizer_step] if in_optimizer else [])
+        finally:
+            if records and self._recording is None and self._started_in is not None:
+                try:
+                    self._recording = Recording(self._options)
+                except BusyError:
+                    warn_user("A scheduled step was not recorded, because another profile was running.")
+
+    def _hand_over(self, first: Iterable[Callback] = (), keep_if_idle: bool = True) -> None:
+        assert self._recording is not None
+        recording = self._recording
+        rows, metadata = recording.stop()
+        self._recording = None
+        if len(rows) == 0 and not keep_if_idle:  # the job ended just as its schedule began another stretch
+            return
+        try:
+            self._finish(rows, metadata, list(first), self._callbacks)
+        finally:
+            del rows
+        if recording.spool_failed:
+            warn_user(f"The disk had no room for the spool {self._options.spool}. This profile is whole.")
+        if self._on_trace_ready is not None:
+            self._on_trace_ready(_Stretch(self._events, metadata, self.step_num))
+
+
+class _Stretch(Profile):
+    """One recorded stretch of a schedule. It stays as it is when the next is recorded."""
+
+    def __init__(self, events: pa.Table, metadata: Metadata, step_num: int) -> None:
+        self._events, self._metadata, self.step_num = events, metadata, step_num
+
+
+def _finish_optimizer_step(events: pa.Table) -> pa.Table:
+    """The optimizer calls its hooks last thing inside its own annotation."""
+    is_optimizer = text(events, "name").where(lambda name: name.startswith("Optimizer.step#"))
+    return put(events, unfinished=numbers(events, "unfinished") & ~is_optimizer)

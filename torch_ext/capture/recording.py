@@ -1,0 +1,199 @@
+"""One run of the recorder, from its start to its raw rows."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .. import _native
+from ..events.callbacks import warn_user
+from ..events.decode import decode
+from ..events.metadata import Metadata
+from ..events.raw import Raw
+from ..formats import spool
+from . import annotations, identity
+from .compilation import CompilationSpans
+from .modules import ModulePaths
+from .options import Options
+from .workers import Workers
+
+_lock = threading.RLock()  # re-entrant, since a signal handler may stop the capture
+_current: "Recording | None" = None
+
+
+class BusyError(RuntimeError):
+    """Another capture is on."""
+
+
+class Recording:
+    """Starts at construction. Any thread may start or stop one, and neither waits for a device.
+
+    One made with ``on_displaced`` gives way to one made without: it is abandoned, and the function called.
+    """
+
+    def __init__(self, options: Options, on_displaced: Callable[[], None] | None = None) -> None:
+        global _current
+        self._recorder = _native.load("recorder")
+        self._options, self._on_displaced = options, on_displaced
+        self._undo = contextlib.ExitStack()
+        self._modules: ModulePaths | None = None
+        self._workers: Workers | None = None
+        self._memory: Any = None
+        self.problems: list[str] = []
+        self.spool_failed = False
+        with _lock:
+            if _current is not None:
+                if on_displaced is not None or _current._on_displaced is None:
+                    raise BusyError("Only one profile may be run at a time.")
+                displaced, tell = _current, _current._on_displaced
+                displaced.abandon()
+                tell()
+            try:
+                _current = self
+                self._start()
+            except BaseException:
+                self.abandon()
+                raise
+
+    def _start(self) -> None:
+        options = self._options
+        metadata = Metadata(options=options.enabled())
+        identity.describe_process(metadata)
+        if options.mps_mode:
+            metadata.extra |= {
+                "mps_mode": options.mps_mode,
+                "wait_until_completed": options.wait_until_completed,
+            }
+        metadata.threads = dict(list(metadata.threads.items())[:256])  # the rest are named at the stop
+        on_device = options.with_ops and options.with_device and identity.has_mps()
+        metadata.extra["device_notes"] = (
+            identity.device_notes(options.wait_until_completed) if on_device else []
+        )
+        descriptor = self._open_spool(metadata)
+        if options.with_ops:
+            self._undo.callback(CompilationSpans().close)
+        if options.with_workers:
+            self._workers = Workers(options)
+            self._undo.callback(self._workers.unhook)
+        if options.with_modules:
+            self._modules = ModulePaths(self._recorder)
+            self._undo.callback(self._modules.close)
+        sees_memory = self._recorder.start(
+            ops=bool(options.with_ops),
+            shapes=options.needs_shapes,
+            stacks=bool(options.with_stack),
+            memory=bool(options.profile_memory),
+            device=bool(on_device),
+            device_shapes=bool(options.mps_mode),
+            wait=bool(options.wait_until_completed),
+            max_bytes=options.max_bytes,
+            drop_oldest=options.on_full == "drop_oldest",
+            spool_fd=descriptor,
+            description=metadata.to_json(),
+        )
+        annotations.active.recorder = self._recorder
+        if not sees_memory:
+            self.problems.append(
+                "CPU memory is not recorded: another library has replaced torch's allocator."
+            )
+
+    def _open_spool(self, metadata: Metadata) -> int:
+        if self._options.spool is None:
+            return -1
+        path = Path(self._options.spool)
+        try:
+            if (metadata.world_size or 1) > 1 and f"rank{metadata.rank}" not in path.name.replace("-", ""):
+                path = path.with_name(f"{path.stem}.rank{metadata.rank}{path.suffix}")
+            descriptor = spool.create_spool(path)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            self.problems.append(f"Cannot spool to {path} ({cause}). The capture goes on in memory only.")
+            warn_user(self.problems[-1])
+            return -1
+        owner = os.getpid()
+        self._undo.callback(lambda: spool.release_spool(descriptor) if os.getpid() == owner else None)
+        return descriptor
+
+    @property
+    def is_on(self) -> bool:
+        return _current is self
+
+    def mark_step(self, number: int) -> None:
+        if self.is_on:
+            self._recorder.mark_step(number % 2**32)
+
+    def note_exception(self, error: BaseException) -> None:
+        self._recorder.note_exception(error)
+
+    def halt(self) -> None:
+        """Stops recording. What was recorded is kept for :meth:`stop`."""
+        global _current
+        with _lock:
+            if self.is_on:
+                annotations.active.recorder = None
+                self._memory, _current = self._recorder.stop(), None
+                if error := self._recorder.device_error().decode(errors="replace"):
+                    self.problems.append(f"Waiting for the device failed, so its times may be short: {error}")
+                self._undo.close()
+
+    def stop(self) -> tuple[pa.Table, Metadata]:
+        self.halt()
+        if self._memory is None:
+            raise BusyError("This capture was ended by another.")
+        result = self._read(self._memory)
+        self.abandon()
+        return result
+
+    def snapshot(self) -> tuple[pa.Table, Metadata]:
+        with _lock:
+            if not self.is_on:
+                raise RuntimeError("The capture has stopped.")
+            memory = self._recorder.copy()
+        return self._read(memory)
+
+    def abandon(self) -> None:
+        self.halt()
+        self._memory = None
+        if self._workers is not None:
+            self._workers.remove_files()
+
+    def _read(self, memory: Any) -> tuple[pa.Table, Metadata]:
+        raw = Raw(memory)
+        rows, metadata = decode(raw)
+        rank = metadata.rank
+        identity.describe_process(metadata)
+        if metadata.rank != rank:  # the job joined its group during the capture
+            rows = rows.append_column("rank", pa.array(np.full(len(rows), metadata.rank, np.int32)))
+        if self._modules is not None:
+            rows = self._modules.complete(rows, raw, metadata.duration_ns, metadata.rank or 0)
+        if self._workers is not None:
+            rows = self._workers.merge(rows, metadata)
+        metadata.notes += self.problems
+        self.spool_failed = bool(raw.spool_errno)
+        return rows, metadata
+
+
+def is_busy() -> bool:
+    """Whether a capture is on that would not give way."""
+    return _current is not None and _current._on_displaced is None
+
+
+@atexit.register
+def _end_any_capture() -> None:
+    if _current is not None:
+        _current.abandon()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _end_any_capture()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

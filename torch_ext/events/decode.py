@@ -1,0 +1,186 @@
+"""Turns the recorder's records into rows of the event table, a column at a time."""
+
+import json
+import os
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from .columns import Text, nullable
+from .metadata import Metadata
+from .raw import CUT, DESCRIPTION, KIND_MASK, NAME_TABLE_FULL, NO_NUMBER, ON_MPS, OPEN, RECORD, Kind, Raw
+from .signposts import add_device_rows
+from .steps import step_name
+
+_KINDS = {
+    Kind.OP: "op",
+    Kind.BACKWARD_NODE: "op",
+    Kind.ASYNC_OP: "op",
+    Kind.ANNOTATION: "annotation",
+    Kind.STEP: "step",
+    Kind.STEP_MARK: "step",
+    Kind.MODULE: "module",
+    Kind.RUNTIME: "runtime",
+    **dict.fromkeys((Kind.ALLOCATION, Kind.FREE, Kind.COUNTER_CHANGE, Kind.OUT_OF_MEMORY), "memory"),
+}
+_BLOCK = 8192  # records gathered at a time, so that splitting them into fields stays in the cache
+
+Fields = dict[str, np.ndarray]
+Columns = dict[str, np.ndarray | pa.Array | Text]
+
+
+def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
+    """The rows, in order of start, and the metadata."""
+    names = raw.names()
+    if len(names) <= DESCRIPTION:
+        raise ValueError("it ends before its description")
+    metadata = Metadata.from_dict(json.loads(names[DESCRIPTION]))
+    fields = _gather(raw)
+    flags = fields["tag"].astype(np.uint8)
+    kind = flags & KIND_MASK
+    if len(kind) and not Kind.EMPTY < kind.min() <= kind.max() <= max(Kind):
+        raise ValueError("a record is of no known kind")
+    columns: Columns = {"kind": Text.of(kind, [_KINDS.get(Kind(n)) for n in range(len(Kind))])}
+    is_memory = kind >= Kind.ALLOCATION
+    failures = np.flatnonzero((kind == Kind.OUT_OF_MEMORY) & (flags & ON_MPS == 0))
+    requested = fields["end"][failures]
+    keep = _add_memory(columns, fields, kind) if is_memory.any() else None
+    _add_times(columns, fields, flags, raw, metadata)
+    _add_threads(columns, fields, kind, names, metadata)
+    _add_text(columns, fields, kind, names)
+    if len(failures):
+        _add_requests(columns, failures, requested)
+    if is_memory.any() or (flags & ON_MPS).any():
+        columns["device"] = Text(np.where(flags & ON_MPS, 1, is_memory.astype(np.int32) - 1), ["cpu", "mps"])
+    device_notes = metadata.extra.pop("device_notes", [])
+    if "mps_mode" in metadata.extra or (flags & ON_MPS).any():
+        metadata.notes += map(str, device_notes)
+    if metadata.rank:
+        columns["rank"] = np.full(len(kind), metadata.rank, np.int32)
+    _add_losses(raw, metadata)
+    rows = pa.table({name: c.to_arrow() if isinstance(c, Text) else c for name, c in columns.items()})
+    return add_device_rows(rows if keep is None else rows.filter(keep), metadata), metadata
+
+
+def _gather(raw: Raw) -> Fields:
+    places = raw.places()
+    fields = {name: np.empty(len(places), RECORD[name]) for name in RECORD.names or ()}
+    for first in range(0, len(places), _BLOCK):
+        block = raw.records.take(places[first : first + _BLOCK])
+        for name, values in fields.items():
+            values[first : first + _BLOCK] = block[name]
+    return fields
+
+
+def _add_times(columns: Columns, fields: Fields, flags: np.ndarray, raw: Raw, metadata: Metadata) -> None:
+    kind = flags & KIND_MASK
+    instant, unfinished = (kind >= Kind.ALLOCATION) | (kind == Kind.STEP_MARK), (flags & OPEN) > 0
+    start, end = raw.to_ns(fields.pop("start")), raw.to_ns(fields.pop("end"))
+    np.copyto(end, start, where=instant | unfinished)
+    np.maximum(end, start, out=end)
+    metadata.origin_unix_ns = raw.start_unix_ns
+    metadata.duration_ns = max(int(raw.to_ns(raw.stop_ticks)), int(end.max(initial=0)))
+    end[unfinished] = metadata.duration_ns
+    end -= start
+    cut = (flags & CUT) > 0
+    if raw.dropped_until_ticks:
+        cut |= ~instant & (start <= raw.to_ns(raw.dropped_until_ticks))
+    elif raw.dropped:
+        cut |= unfinished
+    columns.update(start_ns=start, duration_ns=end, instant=instant, unfinished=unfinished, cut=cut)
+
+
+def _add_threads(
+    columns: Columns, fields: Fields, kind: np.ndarray, names: list[str], metadata: Metadata
+) -> None:
+    """Also the step and sequence numbers, which share a field."""
+    entries = np.minimum(fields.pop("tag") >> 8, len(names))
+    system_id, torch_id = np.zeros((2, len(names) + 1), np.int64)
+    for entry in np.flatnonzero(np.bincount(entries)).tolist():
+        if DESCRIPTION < entry < len(names):
+            system, logical, name = names[entry].split(" ", 2)
+            system_id[entry], torch_id[entry] = int(system) % 2**63, int(logical) % 2**31
+            if name.startswith("pt_"):  # torch names its own threads; others just inherit the program's
+                metadata.threads.setdefault(int(system), name)
+    columns["thread"] = system_id[entries]
+    number = fields.pop("number")
+    numbered = number != NO_NUMBER
+    is_step = (kind == Kind.STEP) | (kind == Kind.STEP_MARK)
+    if is_step.any():
+        columns["step"] = nullable(number.astype(np.int64), numbered & is_step)
+    numbered &= kind <= Kind.BACKWARD_NODE
+    if numbered.any():
+        nodes = np.flatnonzero(kind == Kind.BACKWARD_NODE)
+        sequence = (torch_id << 32)[entries]
+        sequence[nodes] = (fields["stack"][nodes].astype(np.int64) % 2**31) << 32
+        sequence |= number
+        columns["sequence"] = nullable(sequence, numbered)
+    fields["stack"][kind == Kind.BACKWARD_NODE] = 0
+
+
+def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[str]) -> None:
+    def look_up(ids: np.ndarray, render: Callable[[int, str], str | None]) -> Text:
+        # A spool that outgrew its disk can hold numbers whose text it lacks.
+        ids = np.where(ids < len(names), ids, NAME_TABLE_FULL) if ids.max(initial=0) >= len(names) else ids
+        used = np.bincount(ids, minlength=len(names)).astype(bool).tolist()
+        return Text.of(ids, [render(n, name) if used[n] else None for n, name in enumerate(names)])
+
+    name = look_up(fields.pop("name"), lambda _, text: text)
+    unnamed = np.flatnonzero((kind >= Kind.ALLOCATION) | (kind == Kind.STEP_MARK))
+    if len(unnamed):
+        which = (kind[unnamed] >= Kind.ALLOCATION).astype(np.int32) + (kind[unnamed] == Kind.OUT_OF_MEMORY)
+        name = name.overlaid(unnamed, Text(which, [step_name(0), "[memory]", "[OutOfMemory]"]))
+    columns["name"] = name
+    for column in ("module", "stack"):
+        if (ids := fields.pop(column)).any():
+            columns[column] = look_up(ids, lambda n, text: text if n > DESCRIPTION else None)
+    ids = fields.pop("detail")
+    ids[kind >= Kind.ALLOCATION] = 0
+    if ids.any():
+        detail = look_up(ids, lambda n, text: text if n > DESCRIPTION and text.count("\n") == 2 else None)
+        for place, column in enumerate(("shapes", "dtypes", "attributes")):
+            columns[column] = Text.of(
+                detail.codes, [text.split("\n")[place] or None for text in detail.values]
+            )
+
+
+def _add_memory(columns: Columns, fields: Fields, kind: np.ndarray) -> np.ndarray | None:
+    """Gives the rows to keep, if there are frees of blocks whose allocation was not seen."""
+    size = fields["end"].copy()
+    value = fields["detail"].astype(np.int64) << 32 | fields["number"]
+    is_block, is_counter = (kind == Kind.ALLOCATION) | (kind == Kind.FREE), kind == Kind.COUNTER_CHANGE
+    blocks = np.flatnonzero(is_block)
+    by_address = blocks[np.argsort(value[blocks], kind="stable")]
+    before, after = by_address[:-1], by_address[1:]
+    paired = (kind[before] == Kind.ALLOCATION) & (kind[after] == Kind.FREE) & (value[before] == value[after])
+    size[after[paired]] = -size[before[paired]]
+    total = value.copy()
+    total[blocks] = np.cumsum(size[blocks])
+    columns["bytes"] = nullable(size, is_block | is_counter)
+    columns["allocated_bytes"] = nullable(total, is_block | is_counter)
+    columns["address"] = nullable(value, is_block)
+    keep = (kind != Kind.FREE) | (size != 0)
+    return None if keep.all() else keep
+
+
+def _add_requests(columns: Columns, failures: np.ndarray, requested: np.ndarray) -> None:
+    sizes, which = np.unique(requested, return_inverse=True)
+    asked = Text(which, [json.dumps({"requested_bytes": size}) for size in sizes.tolist()])
+    attributes = columns.get("attributes")
+    if not isinstance(attributes, Text):
+        attributes = Text(np.full(len(columns["start_ns"]), -1, np.int32), [])
+    columns["attributes"] = attributes.overlaid(failures, asked)
+
+
+def _add_losses(raw: Raw, metadata: Metadata) -> None:
+    metadata.dropped = raw.dropped
+    if raw.unnamed:
+        metadata.notes.append(
+            f"The name table filled its share of max_bytes, and {raw.unnamed:,} names, shapes or stacks "
+            "were left out."
+        )
+    if raw.spool_errno:
+        metadata.notes.append(
+            f"The spool could not grow ({os.strerror(raw.spool_errno)}), so it lacks the later events."
+        )

@@ -1,0 +1,130 @@
+"""Reads the bytes that the recorder wrote. csrc/recorder/layout.h defines them."""
+
+import enum
+import struct
+from typing import Any
+
+import numpy as np
+
+MAGIC = b"TXSPOOL\n"
+FORMAT_VERSION = 1
+NAME_TABLE_FULL, DESCRIPTION = 1, 2
+NO_NUMBER = 2**32 - 1
+KIND_MASK, ON_MPS, OPEN, CUT = 0x0F, 0x10, 0x20, 0x40
+
+
+class Kind(enum.IntEnum):
+    EMPTY = 0
+    OP = 1
+    BACKWARD_NODE = 2
+    ASYNC_OP = 3
+    ANNOTATION = 4
+    STEP = 5
+    STEP_MARK = 6
+    MODULE = 7
+    RUNTIME = 8
+    ALLOCATION = 9
+    FREE = 10
+    COUNTER_CHANGE = 11
+    OUT_OF_MEMORY = 12
+
+
+RECORD = np.dtype(
+    [("start", "<i8"), ("end", "<i8")]
+    + [(name, "<u4") for name in ("name", "module", "stack", "tag", "number", "detail")]
+)
+SLOTS = 1024  # to a chunk; the first holds the chunk's own fields
+CHUNK_BYTES = SLOTS * RECORD.itemsize
+_CHUNK = np.dtype(
+    {"names": ["use", "count", "serial"], "formats": ["<u4", "<u4", "<u8"], "itemsize": CHUNK_BYTES}
+)
+_LOG, _STACK, _NAMES = 1, 2, 3
+_HEADER = struct.Struct("<8sIIqqqdQqQiI")
+_LONGEST_NS = 2**58
+
+
+class Raw:
+    """A view of a capture's memory. Raises ValueError for bytes that no recorder wrote."""
+
+    def __init__(self, memory: Any) -> None:
+        self._bytes = np.frombuffer(memory, np.uint8)
+        if len(self._bytes) < CHUNK_BYTES:
+            raise ValueError("it ends inside its header")
+        (
+            _,
+            self.version,
+            chunks,
+            self.start_ticks,
+            self.stop_ticks,
+            self.start_unix_ns,
+            self.ns_per_tick,
+            self.dropped,
+            self.dropped_until_ticks,
+            self.unnamed,
+            self.spool_errno,
+            self.spooled_chunks,
+        ) = _HEADER.unpack_from(memory)
+        held = min(chunks, len(self._bytes) // CHUNK_BYTES)
+        self.missing_chunks = chunks - held
+        self._bytes = self._bytes[: held * CHUNK_BYTES]
+        self._chunks = self._bytes.view(_CHUNK)
+
+    def check(self) -> None:
+        use, count = self._chunks["use"][1:], self._chunks["count"][1:]
+        room = np.where(use == _NAMES, CHUNK_BYTES - RECORD.itemsize, SLOTS - 1)
+        if (
+            not 1e-3 < self.ns_per_tick < 1e4
+            or min(self.start_ticks, self.stop_ticks, self.start_unix_ns) < 0
+        ):
+            raise ValueError("its clock is not plausible")
+        if (use > _NAMES).any() or (count > room).any():
+            raise ValueError("a chunk's fields are out of range")
+
+    def to_ns(self, ticks: Any) -> np.ndarray:
+        """Time since the start. It never reorders two readings, so spans that nest still do."""
+        elapsed = np.subtract(ticks, self.start_ticks, dtype=np.int64) * self.ns_per_tick
+        return np.asarray(np.clip(elapsed, 0, _LONGEST_NS), np.int64)
+
+    def names(self) -> list[str]:
+        stream = b"".join(
+            self._bytes[chunk * CHUNK_BYTES + RECORD.itemsize :][: self._chunks["count"][chunk]].tobytes()
+            for chunk in self._used_as(_NAMES).tolist()
+        )
+        names, place = [], 0
+        while (first := place + 4) <= len(stream):
+            place = first + int.from_bytes(stream[place:first], "little")
+            if place <= len(stream):  # a killed process may have left half an entry
+                names.append(stream[first:place].decode(errors="backslashreplace"))
+        return names
+
+    @property
+    def records(self) -> np.ndarray:
+        return self._bytes.view(RECORD)
+
+    def places(self) -> np.ndarray:
+        """Where in ``records`` the events are, in order of start."""
+        logs = self._used_as(_LOG)
+        counts = self._chunks["count"][logs].astype(np.int64)
+        finished = np.repeat(logs * SLOTS + 1 - (np.cumsum(counts) - counts), counts)
+        finished += np.arange(len(finished))
+        slots = (self._used_as(_STACK)[:, None] * SLOTS + np.arange(1, SLOTS)).ravel()
+        still_open = slots[self.records["tag"][slots] != Kind.EMPTY]
+        if not self.stop_ticks:
+            still_open = self._not_also_finished(still_open, (logs * SLOTS + counts)[counts > 0])
+        places = np.concatenate([still_open, finished])
+        del finished
+        return places[np.argsort(self.records["start"][places], kind="stable")]
+
+    def _not_also_finished(self, still_open: np.ndarray, latest: np.ndarray) -> np.ndarray:
+        """A process can be killed between logging a span and taking it off the stack."""
+
+        def identities(places: np.ndarray) -> list[tuple[int, int, int]]:
+            found = self.records[places]
+            return list(zip(found["start"], found["name"], found["tag"] | OPEN, strict=True))
+
+        logged = set(identities(latest))
+        return still_open[np.array([identity not in logged for identity in identities(still_open)], bool)]
+
+    def _used_as(self, use: int) -> np.ndarray:
+        chunks = np.flatnonzero(self._chunks["use"][1:] == use) + 1
+        return chunks[np.argsort(self._chunks["serial"][chunks])]

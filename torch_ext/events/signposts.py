@@ -1,0 +1,72 @@
+"""Gives each mps op a row on the device's track, labelled as torch labels its signposts."""
+
+import json
+import string
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from . import schema
+from .columns import Text, group, numbers, put, text
+from .metadata import Metadata
+
+_SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
+
+
+def add_device_rows(rows: pa.Table, metadata: Metadata) -> pa.Table:
+    """A span for each op in mode ``interval``, and an instant at its end in mode ``event``."""
+    modes = str(metadata.extra.get("mps_mode", "")).split(",")
+    if "device" not in rows.column_names or modes == [""]:
+        return rows
+    rows = schema.conform(rows)
+    ops = schema.take(
+        rows, np.flatnonzero(text(rows, "kind").among("op") & text(rows, "device").among("mps"))
+    )
+    if len(ops) == 0:
+        return rows
+    spans = put(
+        ops, kind=Text(np.zeros(len(ops), np.int32), ["device"]), op=text(ops, "name"), label=_labels(ops)
+    )
+    spans = schema.conform(spans.drop_columns(["sequence", "attributes"]))
+    end = numbers(ops, "start_ns") + numbers(ops, "duration_ns")
+    instants = put(spans, start_ns=end, duration_ns=np.zeros_like(end), instant=np.ones(len(ops), bool))
+    tables = {"interval": spans, "event": schema.take(instants, np.flatnonzero(~numbers(ops, "unfinished")))}
+    return schema.concatenate(rows, *(table for mode, table in tables.items() if mode in modes))
+
+
+def _labels(ops: pa.Table) -> pa.Array:
+    """The id numbers an op with its inputs' types, for which Metal keeps a graph. The run counts uses."""
+    name, shapes, dtypes = (text(ops, column) for column in ("name", "shapes", "dtypes"))
+    groups, examples = group(name.codes, shapes.codes, dtypes.codes)
+    prefixes = [
+        f"{':'.join([str(name.at(row)), *_tensors(shapes.at(row), dtypes.at(row))])} (id=G{number + 1}, run="
+        for number, row in enumerate(examples)
+    ]
+    counts = np.bincount(groups)
+    run = np.empty(len(ops), np.int64)
+    run[np.argsort(groups, kind="stable")] = (
+        np.arange(len(ops)) - np.repeat(np.cumsum(counts) - counts, counts) + 1
+    )
+    return pc.binary_join_element_wise(
+        pa.array(prefixes).take(groups), pa.array(run).cast(pa.string()), ")", ""
+    )
+
+
+def _tensors(shapes: str | None, dtypes: str | None) -> list[str]:
+    def short(dtype: str) -> str:
+        return _SHORT_DTYPES.get(dtype) or dtype[0] + dtype.lstrip(string.ascii_lowercase)
+
+    return [f"{short(dtype)}[{','.join(map(str, shape))}]" for dtype, shape in tensors_of(shapes, dtypes)]
+
+
+def tensors_of(shapes: str | None, dtypes: str | None) -> list[tuple[str, Any]]:
+    """The dtype and the shape of each tensor among an op's arguments, those in lists included."""
+
+    def flatten(shape: Any, dtype: Any) -> list[tuple[str, Any]]:
+        if isinstance(dtype, list):
+            return [tensor for pair in zip(shape, dtype, strict=False) for tensor in flatten(*pair)]
+        return [(str(dtype), shape)] if dtype else []
+
+    return flatten(json.loads(shapes or "[]"), json.loads(dtypes or "[]"))

@@ -1,0 +1,128 @@
+"""The names of ``torch.mps``. Where there is no Metal, those that need a device start the emulated one."""
+
+import os
+from typing import Any
+
+import torch
+
+from ..capture.annotations import runtime_span
+from ..emulator import ConcurrentUseWarning, HazardWarning, UploadRaceWarning, emulate, is_emulated
+from ..emulator import ensure_device as _ensure_device
+from . import profiler
+from ._metal import require_metal as _require_metal
+
+__all__ = [
+    "ConcurrentUseWarning",
+    "Event",
+    "HazardWarning",
+    "UploadRaceWarning",
+    "compile_shader",
+    "current_allocated_memory",
+    "device_count",
+    "driver_allocated_memory",
+    "empty_cache",
+    "emulate",
+    "get_rng_state",
+    "is_available",
+    "is_emulated",
+    "load_metallib",
+    "manual_seed",
+    "profiler",
+    "recommended_max_memory",
+    "seed",
+    "set_per_process_memory_fraction",
+    "set_rng_state",
+    "synchronize",
+]
+
+
+def is_available() -> bool:
+    """Whether there is an mps device, real or emulated. It never starts one."""
+    return torch.mps.is_available()
+
+
+def device_count() -> int:
+    """1 if :func:`is_available`, else 0."""
+    return torch.mps.device_count()
+
+
+def synchronize() -> None:
+    """Waits for all the device's queued work. A profile shows the wait as ``mps::synchronize``."""
+    _ensure_device()
+    with runtime_span("mps::synchronize"):
+        torch.mps.synchronize()
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds the device's generator. With no device yet it starts none, and the seed is kept for one."""
+    torch.mps.manual_seed(seed)
+
+
+def seed() -> None:
+    """Seeds the device's generator unpredictably."""
+    _ensure_device()
+    torch.mps.seed()
+
+
+def get_rng_state(device: int | str | torch.device = "mps") -> torch.Tensor:
+    """The state of the device's generator, as bytes in a CPU tensor."""
+    _ensure_device()
+    return torch.mps.get_rng_state(device)
+
+
+def set_rng_state(new_state: torch.Tensor, device: int | str | torch.device = "mps") -> None:
+    """Goes back to a state from :func:`get_rng_state`, so that the draws after it repeat."""
+    _ensure_device()
+    torch.mps.set_rng_state(new_state, device)
+
+
+def empty_cache() -> None:
+    """Gives the allocator's unused blocks back to the system."""
+    _ensure_device()
+    torch.mps.empty_cache()
+
+
+def set_per_process_memory_fraction(fraction: float) -> None:
+    """Limits its memory to ``fraction`` (0 to 2) of :func:`recommended_max_memory`. 0 is no limit."""
+    if isinstance(fraction, float) and 0 <= fraction <= 2:  # torch refuses the rest without a device
+        _ensure_device()
+    torch.mps.set_per_process_memory_fraction(fraction)
+
+
+def current_allocated_memory() -> int:
+    """The bytes that live tensors hold on the device."""
+    _ensure_device()
+    return torch.mps.current_allocated_memory()
+
+
+def driver_allocated_memory() -> int:
+    """The bytes that the process holds on the device, cached blocks included."""
+    _ensure_device()
+    return torch.mps.driver_allocated_memory()
+
+
+def recommended_max_memory() -> int:
+    """The bytes that the device can hold without slowing down."""
+    _ensure_device()
+    return torch.mps.recommended_max_memory()
+
+
+def compile_shader(source: str) -> Any:
+    """Compiles Metal source into a library whose attributes are its kernels. Needs Metal."""
+    _require_metal("compile_shader")
+    return torch.mps.compile_shader(source)
+
+
+def load_metallib(source: bytes | bytearray | str | os.PathLike[str]) -> Any:
+    """Loads a compiled ``.metallib`` from its bytes or its path. Needs Metal."""
+    if isinstance(source, bytes | bytearray | str | os.PathLike):  # torch refuses the rest without a device
+        _require_metal("load_metallib")
+    return torch.mps.load_metallib(source)
+
+
+class Event(torch.mps.Event):
+    """A point in the device's queue, to wait for or, with ``enable_timing``, to time from."""
+
+    def __new__(cls, enable_timing: bool = False) -> "Event":
+        _ensure_device()
+        return super().__new__(cls)

@@ -1,0 +1,119 @@
+"""The names of ``torch.mps.profiler``, with a :class:`~torch_ext.Profile` for an answer."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import emulator
+from ..capture import profiler as capture
+from ..capture.recording import BusyError, is_busy
+from ..events.callbacks import warn_user
+from ..result import Profile
+from ._metal import require_metal
+
+__all__ = ["is_capturing_metal", "is_metal_capture_enabled", "metal_capture", "profile", "start", "stop"]
+
+_lock = threading.RLock()
+_running: "_DeviceProfile | None" = None
+
+
+class _DeviceProfile(capture.profile):
+    """A profile that also has the device's hooks trace, so that Instruments gets its signposts."""
+
+    def __init__(self, mode: str, wait_until_completed: bool, options: dict[str, Any]) -> None:
+        super().__init__(**options)
+        modes = "".join(mode.lower().split()).split(",")
+        if not set(modes) <= {"interval", "event"}:
+            raise RuntimeError(
+                f"Invalid Signpost trace mode: {mode!r}. Use 'interval', 'event' or 'interval,event'."
+            )
+        self._options = dataclasses.replace(
+            self._options,
+            device_spans="interval" in modes,
+            device_instants="event" in modes,
+            wait_until_completed=bool(wait_until_completed),
+        )
+        self._hooks = contextlib.ExitStack()
+
+    def start(self) -> capture.profile:
+        global _running
+        with _lock, contextlib.ExitStack() as hooks:
+            if _running is not None:
+                raise BusyError(
+                    "Tracing Signposts is already enabled. Only one profile may be run at a time."
+                )
+            if is_busy():
+                raise BusyError("Only one profile may be run at a time.")
+            try:
+                emulator.ensure_device()
+            except RuntimeError as error:
+                warn_user(f"{error} Only host ops are recorded.")
+            else:
+                torch.mps.profiler.start(self._options.mps_mode, self._options.wait_until_completed)  # type: ignore[arg-type]
+                hooks.callback(torch.mps.profiler.stop)
+            super().start()
+            _running, self._hooks = self, hooks.pop_all()
+        return self
+
+    def stop(self) -> Profile:
+        global _running
+        with _lock:
+            if _running is self:
+                _running = None
+            hooks = self._hooks.pop_all()
+        with hooks:
+            return super().stop()
+
+
+def start(mode: str = "interval", wait_until_completed: bool = False, **options: Any) -> capture.profile:
+    """Starts profiling host and device, and returns the running profile.
+
+    Args:
+        mode: ``"interval"`` gives each mps op a span on the device's track, ``"event"`` an instant at its
+            completion, and ``"interval,event"`` both. Letter case and spaces do not matter.
+        wait_until_completed: Synchronize before and after each outermost mps op, so that its time is the
+            device's and not only that of its dispatch. This slows the job.
+        options: Those of :class:`torch_ext.profile`.
+    """
+    return _DeviceProfile(mode, wait_until_completed, options).start()
+
+
+def stop() -> Profile | None:
+    """Stops what :func:`start` began and returns it. Any thread may call it: it does not synchronize.
+
+    With nothing running it returns None, as torch's does.
+    """
+    with _lock:
+        running = _running
+    return None if running is None else running.stop()
+
+
+@contextlib.contextmanager
+def profile(
+    mode: str = "interval", wait_until_completed: bool = False, **options: Any
+) -> Iterator[capture.profile]:
+    """Profiles a ``with`` block, and yields the profile. The arguments are :func:`start`'s."""
+    with _DeviceProfile(mode, wait_until_completed, options) as running:
+        yield running
+
+
+def is_metal_capture_enabled() -> bool:
+    """Whether :func:`metal_capture` can be used. Never without Metal."""
+    return emulator.metal_works() and torch.mps.profiler.is_metal_capture_enabled()
+
+
+def is_capturing_metal() -> bool:
+    """Whether a :func:`metal_capture` is under way."""
+    return emulator.metal_works() and torch.mps.profiler.is_capturing_metal()
+
+
+@contextlib.contextmanager
+def metal_capture(fname: str) -> Iterator[None]:
+    """Writes a block's Metal commands to a ``.gputrace`` for Xcode. Needs Metal."""
+    require_metal("metal_capture")
+    with torch.mps.profiler.metal_capture(fname):
+        yield
