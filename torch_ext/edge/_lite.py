@@ -1,0 +1,149 @@
+"""The profiler of the lite interpreter."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any
+
+from .. import _native
+from ..events.callbacks import Callback, checked_callbacks, warn_user
+from ..events.metadata import Metadata
+from ..formats.files import PathLike
+from ..result import Profile
+from ._lite_rows import Capture, restore_flops
+
+_NO_DEBUG_INFO = (
+    "This model has no debug info, so its ops have times but no module or source line. Save it with "
+    "_save_for_lite_interpreter(path, _save_mobile_debug_info=True), and not as a flatbuffer."
+)
+
+
+class profile(Profile):
+    """Profiles a model in the lite interpreter. After the ``with`` block it is a :class:`~torch_ext.Profile`.
+
+    It records the thread that enters the block. Each call of the model is a step.
+
+    Args:
+        module: what ``torch.jit.mobile._load_for_lite_interpreter`` returned.
+        trace_file: where to write a Chrome trace when the block ends.
+        record_shapes: record the shapes and types of each op's inputs.
+        profile_memory: record allocations and frees.
+        with_stack: give each op its stack in the model's source.
+        with_flops: count the FLOPs of matrix products, convolutions and attention. Records shapes too.
+        with_modules: give each op its place in the module hierarchy.
+        post_process: functions from an event table to an event table. They see the modules and stacks.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        trace_file: PathLike | None = None,
+        *,
+        record_shapes: bool = False,
+        profile_memory: bool = False,
+        with_stack: bool = False,
+        with_flops: bool = False,
+        with_modules: bool = True,
+        post_process: Callback | Iterable[Callback] | None = None,
+    ) -> None:
+        self._module = _interpreter_module(module)
+        self._trace_file = None if trace_file is None else _checked_destination(trace_file)
+        self._callbacks = checked_callbacks(post_process)
+        self._options = {
+            "record_shapes": bool(record_shapes or with_flops),
+            "profile_memory": bool(profile_memory),
+            "with_stack": bool(with_stack),
+            "with_flops": bool(with_flops),
+            "with_modules": bool(with_modules),
+        }
+        self._session: Any = None
+        self._notes: list[str] = []
+
+    def __enter__(self) -> "profile":
+        if self._session is not None:
+            raise RuntimeError("A profile records once. Make a new torch_ext.edge.profile for each block.")
+        native = _native.load("edge")
+        wants_names = self._options["with_modules"] or self._options["with_stack"]
+        if wants_names and not native.has_debug_info(self._module):
+            self._notes = [_NO_DEBUG_INFO]
+            warn_user(_NO_DEBUG_INFO)
+        self._session = native.Session(self._module, **self._options)
+        self._origin_ns = time.time_ns()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self._stop()
+        except Exception as failure:
+            if error is None:
+                raise
+            # The block's own exception is the one that the caller has to see.
+            error.__context__ = error.__context__ or _without_context(failure)
+
+    def _stop(self) -> None:
+        duration_ns = time.time_ns() - self._origin_ns
+        capture = Capture(*self._session.stop())
+        notes = list(self._notes)
+        if foreign := capture.count_foreign_ops():
+            notes.append(f"Ops of another model ran in the block ({foreign:,}). They have no module or line.")
+        metadata = Metadata(
+            source="lite interpreter",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            origin_unix_ns=self._origin_ns,
+            duration_ns=duration_ns,
+            options=[name for name, on in self._options.items() if on],
+            threads={threading.get_native_id(): threading.current_thread().name},
+            notes=notes,
+        )
+        self._finish(capture.to_rows(self._origin_ns), metadata, last=[restore_flops, *self._callbacks])
+        if self._trace_file is not None:
+            self.export_chrome_trace(self._trace_file)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_events", "_metadata"):
+            raise RuntimeError("This profile has no events until its `with` block has ended.")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return super().__repr__() if "_events" in vars(self) else "<torch_ext.edge.profile, no events yet>"
+
+
+def _without_context(error: Exception) -> Exception:
+    error.__context__ = None
+    return error
+
+
+def _interpreter_module(module: Any) -> Any:
+    import torch
+
+    inner = getattr(module, "_c", module)
+    if isinstance(inner, torch._C.LiteScriptModule):
+        return inner
+    if isinstance(module, torch.jit.ScriptModule):
+        advice = "Save it with _save_for_lite_interpreter(path, _save_mobile_debug_info=True), and load that."
+    elif isinstance(module, torch.nn.Module):
+        advice = "For an ordinary module, use torch_ext.profile()."
+    else:
+        advice = "For an ExecuTorch program, use torch_ext.edge.profile_program()."
+    raise TypeError(
+        "torch_ext.edge.profile takes a module from torch.jit.mobile._load_for_lite_interpreter(path), "
+        f"not a {type(module).__name__}. {advice}"
+    )
+
+
+def _checked_destination(trace_file: PathLike) -> str:
+    """Fails before the run for a path that would fail after it."""
+    if not isinstance(trace_file, str | os.PathLike):
+        raise TypeError(f"trace_file must be a path, not {trace_file!r}")
+    path = os.path.abspath(os.path.expanduser(trace_file))
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"trace_file must name a file, and {path} is a folder")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(f"The folder of trace_file does not exist: {os.path.dirname(path)}")
+    return path
