@@ -63,8 +63,8 @@ def _hazard(site: tuple[bytes, int], message: str, category: type[HazardWarning]
 
 def changed_upload(file: bytes, line: int) -> None:
     message = (
-        f"The source of the non_blocking copy to mps at {os.fsdecode(file)}:{line} was changed before the next "
-        "synchronization. On a Mac the device may get either value. Call torch.mps.synchronize() before "
+        f"The source of the non_blocking copy to mps at {os.fsdecode(file)}:{line} was changed before the "
+        "next synchronization. On a Mac the device may get either value. Call torch.mps.synchronize() before "
         "changing it, or leave out non_blocking."
     )
     _hazard((file, line), message, UploadRaceWarning)

@@ -7,6 +7,8 @@ from . import patches, reports, settings
 
 _lock = threading.RLock()
 _on = False
+# Set by the pytest plugin, which asks again and reports a refusal better than a failed `import torch` does.
+refusal_can_wait = False
 
 
 def is_emulated() -> bool:
@@ -73,8 +75,13 @@ def ensure_device() -> None:
 
 def start_from_environment() -> None:
     """Called at the end of ``import torch``."""
-    if settings.is_requested():
+    if not settings.is_requested():
+        return
+    try:
         emulate()
+    except RuntimeError:
+        if not refusal_can_wait:
+            raise
 
 
 def _start() -> bool:

@@ -3,6 +3,7 @@
 #include "emulator/dispatch/aliases.h"
 #include "emulator/dispatch/host_scope.h"
 #include "emulator/dispatch/refusals.h"
+#include "emulator/dispatch/widening.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/occupancy.h"
 #include "emulator/runtime/stream.h"
@@ -78,6 +79,7 @@ void DeviceKernel::study(const c10::OperatorHandle& op) {
     tensors_.push_back({position, written, is_index, !written && !gathers && !(indexes && position == 0)});
   }
   limits_ = limits_of(schema);
+  widens_ = may_need_widening(schema);
   reads_back_masks_ = indexes;
   reads_back_ =
       !indexes && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
@@ -119,7 +121,7 @@ void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet
 
   Occupancy occupancy(schema.name());
   check_tensors(schema, all);
-  for (const BoundLimit& limit : limits_) limit.check(schema, all);
+  for (const Limit& limit : limits_) limit({schema, all});
   if (waits_for_stream(all)) finish_copies();
   if (generator_) {
     arguments[*generator_] =
@@ -139,6 +141,8 @@ void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet
                                                                    : c10::DispatchKey::CPU);
   if (stand_in_.isValid()) {
     stand_in_.callBoxed(op, cpu, stack);
+  } else if (widens_) {
+    run_widening(schema, *stack, [&] { op.redispatchBoxed(cpu, stack); });
   } else {
     op.redispatchBoxed(cpu, stack);
   }

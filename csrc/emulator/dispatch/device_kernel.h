@@ -32,7 +32,8 @@ class DeviceKernel final : public c10::OperatorKernel {
   std::once_flag studied_;
   std::vector<TensorParameter> tensors_;
   std::optional<size_t> generator_, device_;
-  std::vector<BoundLimit> limits_;
+  std::vector<Limit> limits_;
+  bool widens_ = false;
   bool reads_back_ = false;
   bool reads_back_masks_ = false;
 };

@@ -1,9 +1,151 @@
+// Each limit is a check in torch's Metal backend, and its message is the cause that a Mac gives.
 #include "emulator/dispatch/limits.h"
 
-namespace torch_ext::emulator {
+#include "emulator/runtime/hooks.h"
 
-std::vector<BoundLimit> limits_of(const c10::FunctionSchema&) {
-  return {};
+namespace torch_ext::emulator {
+namespace {
+
+using at::ScalarType;
+
+bool is_complex(ScalarType dtype) {
+  return c10::isComplexType(dtype);
+}
+
+bool is_integral(ScalarType dtype) {
+  return c10::isIntegralType(dtype, /*includeBool=*/true);
+}
+
+bool is_not_float32(ScalarType dtype) {
+  return dtype != at::kFloat;
+}
+
+template <ScalarType kDtype>
+bool is(ScalarType dtype) {
+  return dtype == kDtype;
+}
+
+// Applies to the op's first argument.
+Limit refuse(bool (*is_refused)(ScalarType), const char* cause) {
+  return
+      [=](const Call& call) { TORCH_CHECK(!is_refused(call.arguments[0].toTensor().scalar_type()), cause); };
+}
+
+// Metal has only pooling with a fixed window, so the window must come out the same everywhere.
+void check_adaptive_pool(at::IntArrayRef input, at::IntArrayRef output, bool averages) {
+  if (input.size() < 3 || output.size() != 2) return;  // the kernel has its own errors for these
+  input = input.slice(input.size() - 2);
+  if (std::min({input[0], input[1], output[0], output[1]}) <= 0) return;
+  const bool shrinks = input[0] >= output[0] && input[1] >= output[1];
+  TORCH_CHECK(
+      shrinks || (input[0] <= output[0] && input[1] <= output[1]),
+      "Adaptive pool MPS: Input height and width must both be greater than, or equal to, or lesser than "
+      "output height and width");
+  const at::IntArrayRef larger = shrinks ? input : output, smaller = shrinks ? output : input;
+  TORCH_CHECK(!averages || (larger[0] % smaller[0] == 0 && larger[1] % smaller[1] == 0),
+              "Adaptive pool MPS: ",
+              shrinks ? "input sizes must be divisible by output sizes"
+                      : "output sizes must be divisible by input sizes",
+              ". Non-divisible input sizes are not implemented on MPS device yet. The input is ", input,
+              " and the output ", output, ".");
+}
+
+Limit adaptive_pool(bool averages) {
+  return [=](const Call& call) {
+    check_adaptive_pool(call["self"].toTensor().sizes(), call["output_size"].toIntVector(), averages);
+  };
+}
+
+// Before macOS 15.1, Metal gives wrong values when any dimension of a convolution's output is above 2**16.
+void convolution_size(const Call& call) {
+  if (is_on_macos_or_newer(15, 1)) return;
+  const at::Tensor &input = call["self"].toTensor(), &weight = call["weight"].toTensor();
+  if (input.dim() < 3 || input.dim() != weight.dim()) return;
+  const bool transposed = family_of(call.schema) == "_mps_convolution_transpose";
+  int64_t largest =
+      std::max(input.size(0), transposed ? weight.size(1) * call["groups"].toInt() : weight.size(0));
+  for (int64_t dim = 2; dim < input.dim(); ++dim) {
+    const auto along = [&](std::string_view name) {
+      const std::vector<int64_t> values = call[name].toIntVector();
+      return values.empty() ? 0 : values[std::min<size_t>(dim - 2, values.size() - 1)];
+    };
+    const int64_t reach = along("dilation") * (weight.size(dim) - 1) + 1 - 2 * along("padding");
+    const int64_t stride = std::max<int64_t>(along("stride"), 1);
+    largest = std::max(largest, transposed ? (input.size(dim) - 1) * stride + reach + along("output_padding")
+                                           : (input.size(dim) - reach) / stride + 1);
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      largest <= 65536,
+      "Output channels > 65536 not supported at the MPS device. macOS 15.1 lifts this limit.");
+}
+
+void transposed_3d_convolution(const Call& call) {
+  const at::Tensor& input = call["self"].toTensor();
+  TORCH_CHECK(input.dim() != 5 || !c10::isReducedFloatingType(input.scalar_type()),
+              "ConvTranspose 3D with BF16 or FP16 types is not supported on MPS");
+}
+
+// Metal's only 64-bit atomic operations are minimum and maximum, from macOS 15 on.
+void scatter_of_int64(const Call& call) {
+  if (call["self"].toTensor().scalar_type() != at::kLong || call["index"].toTensor().numel() == 0) return;
+  const std::string_view reduction = call["reduce"].toStringView();
+  TORCH_CHECK(reduction != "prod",
+              "scatter_reduce(prod) on int64 is not supported on MPS: Metal has no atomic for it");
+  TORCH_CHECK((reduction != "amin" && reduction != "amax") || is_on_macos_or_newer(15, 0),
+              "scatter_reduce(amin/amax) on int64 requires macOS 15 or newer");
+}
+
+struct Rule {
+  std::vector<std::string_view> ops;
+  Limit limit;
+};
+
+const std::vector<Rule>& rules() {
+  static const auto& table = *new std::vector<Rule>{
+      {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"}, adaptive_pool(/*averages=*/true)},
+      {{"adaptive_max_pool2d"}, adaptive_pool(/*averages=*/false)},
+      {{"_mps_convolution", "_mps_convolution_transpose"},
+       refuse(is_integral, "Convolution is supported only for Floating types")},
+      {{"_mps_convolution", "_mps_convolution_transpose"}, convolution_size},
+      {{"_mps_convolution_transpose"}, transposed_3d_convolution},
+      {{"linear"}, refuse(is_integral, "MPS device does not support linear for non-float inputs")},
+      {{"addr"}, refuse(is_integral, "MPS device does not support addr for non-float input")},
+      {{"scatter_reduce"}, scatter_of_int64},
+      {{"index_reduce"}, refuse(is<at::kLong>, "index_reduce for MPS does not support torch.long dtype")},
+      {{"index_reduce"}, refuse(is_complex, "index_reduce for MPS does not support torch.cfloat dtype")},
+      {{"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"},
+       refuse(is_integral, "Antialiased upsampling on MPS only supports floating-point dtypes")},
+      // No shader is compiled for these dtypes.
+      {{"upsample_bicubic2d"},
+       refuse(is<at::kByte>, "Failed to create function state object for: upsample_bicubic2d_uchar")},
+      {{"renorm"}, refuse(is_complex, "Failed to create function state object for: renorm_float2")},
+      // Apple's matrix decompositions and solvers take only float32.
+      {{"linalg_lu_factor_ex", "linalg_lu", "_linalg_det", "_linalg_slogdet"},
+       refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types.")},
+      {{"_linalg_solve_ex"}, refuse(is_not_float32, "linalg.lu_factor(): MPS only supports floats.")},
+      {{"linalg_inv_ex"}, refuse(is_complex, "linalg_inv: not supported for complex types yet!")},
+      {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
+       refuse(is_not_float32, "linalg.solve.triangular(); Only float is supported!")},
+      {{"linalg_qr"}, refuse(is_not_float32, "linalg_qr: MPS currently supports float32 only")},
+      {{"cholesky_inverse"}, refuse(is_not_float32, "cholesky_inverse: MPS only supports float type!")},
+  };
+  return table;
+}
+
+}  // namespace
+
+std::string_view family_of(const c10::FunctionSchema& schema) {
+  std::string_view name = schema.name();
+  name.remove_prefix(name.rfind(':') + 1);
+  return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
+}
+
+std::vector<Limit> limits_of(const c10::FunctionSchema& schema) {
+  std::vector<Limit> limits;
+  for (const Rule& rule : rules()) {
+    if (std::count(rule.ops.begin(), rule.ops.end(), family_of(schema)) > 0) limits.push_back(rule.limit);
+  }
+  return limits;
 }
 
 }  // namespace torch_ext::emulator

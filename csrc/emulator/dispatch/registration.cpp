@@ -83,6 +83,12 @@ bool returns_a_view(const c10::FunctionSchema& schema) {
   return alias != nullptr && !alias->isWrite();
 }
 
+// A kernel for such an op would hide from autograd the ops that it is made of.
+bool is_only_composite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CPU);
+}
+
 c10::OperatorHandle find_op(std::string_view name) {
   const size_t dot = std::min(name.find('.'), name.size());
   const std::string base(name.substr(0, dot)), overload(name.substr(std::min(dot + 1, name.size())));
@@ -145,6 +151,7 @@ void add_stand_ins() {
   add("lstm_mps_backward", on_host(unboxed<&host::lstm_backward>()));
   add("_convert_weight_to_int4pack", on_host(unboxed<&host::pack_int4>()));
   add("_weight_int4pack_mm", on_host(unboxed<&host::int4_mm>()));
+  add("bincount", on_host(unboxed<&host::bincount>()));
   add("native_dropout", on_host(unboxed<&host::dropout>()));
   add("bernoulli_.float", on_host(unboxed<&host::bernoulli>()));
   add("exponential_", on_host(unboxed<&host::exponential>()));
@@ -155,8 +162,7 @@ void add_from_table(const std::vector<std::string>& names, DispatchKey key, cons
     const c10::OperatorHandle op = find_op(name);
     if (key == DispatchKey::SparseCsrMPS || metadata_ops.contains(name) || returns_a_view(op.schema())) {
       add(name, KernelFunction::makeFromBoxedFunction<&run_cpu_kernel_directly>(), key);
-    } else if (!op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
-      // A kernel for such an op would take it from autograd, which sees only the ops that it is made of.
+    } else if (!is_only_composite(op)) {
       add(name, on_host(), key);
     }
   }

@@ -49,6 +49,10 @@ ThreeTensors route_lstm(const Tensor& input, TensorList state, TensorList weight
 // Stand-ins for CPU kernels. They are given CPU tensors and a CPU generator.
 namespace host {
 
+// Metal's transposed convolution takes no bias. The CPU's is handed it this way, since adding it afterwards
+// would round twice.
+inline thread_local const Tensor* bias_of_transpose = nullptr;
+
 // layers.cpp
 Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias);
 ThreeTensors linear_backward(const Tensor& input, const Tensor& grad, const Tensor& weight,
@@ -71,6 +75,7 @@ TwoTensors convolution_transpose_backward(const Tensor& input, const Tensor& gra
 TwoTensors attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
                      double dropout, bool causal, const OptionalTensor& dropout_mask,
                      std::optional<double> scale, bool grouped);
+Tensor bincount(const Tensor& input, const OptionalTensor& weights, int64_t least_length);
 Tensor pack_int4(const Tensor& pairs, int64_t tiles);
 Tensor int4_mm(const Tensor& input, const Tensor& packed, int64_t group_size, const Tensor& scales_and_zeros);
 

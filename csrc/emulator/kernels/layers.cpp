@@ -1,11 +1,12 @@
-#include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
 #include <ATen/ops/max_pool2d_with_indices_backward.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/stack.h>
 
+#include "emulator/dispatch/host_scope.h"
 #include "emulator/kernels/kernels.h"
 
 namespace torch_ext::emulator::host {
@@ -24,9 +25,9 @@ ThreeTensors linear_backward(const Tensor& input, const Tensor& grad, const Tens
   const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
   const Tensor grad_rows = grad.reshape({rows, matrix.size(0)});
   ThreeTensors grads;
-  if (wanted[0]) std::get<0>(grads) = grad_rows.mm(matrix).view(input.sizes());
+  if (wanted[0]) std::get<0>(grads) = grad_rows.mm(matrix.conj()).view(input.sizes());
   if (wanted[1]) {
-    std::get<1>(grads) = grad_rows.t().mm(input.reshape({rows, matrix.size(1)})).view(weight.sizes());
+    std::get<1>(grads) = grad_rows.t().mm(input.reshape({rows, matrix.size(1)}).conj()).view(weight.sizes());
   }
   if (wanted[2]) std::get<2>(grads) = grad_rows.sum(0);
   return grads;
@@ -59,7 +60,8 @@ ThreeTensors convolution_backward(const Tensor& input, const Tensor& grad, const
 Tensor convolution_transpose(const Tensor& input, const Tensor& weight, IntArrayRef padding,
                              IntArrayRef output_padding, IntArrayRef stride, IntArrayRef dilation,
                              int64_t groups) {
-  return at::convolution(input, weight, {}, stride, padding, dilation, true, output_padding, groups);
+  const Tensor bias = bias_of_transpose != nullptr ? host_view(*bias_of_transpose) : Tensor();
+  return at::convolution(input, weight, bias, stride, padding, dilation, true, output_padding, groups);
 }
 
 TwoTensors convolution_transpose_backward(const Tensor& input, const Tensor& grad, const Tensor& weight,
@@ -72,15 +74,21 @@ TwoTensors convolution_transpose_backward(const Tensor& input, const Tensor& gra
 }
 
 TwoTensors attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-                     double dropout, bool causal, const OptionalTensor& dropout_mask,
-                     std::optional<double> scale, bool grouped) {
+                     double dropout, bool causal, const OptionalTensor&, std::optional<double> scale,
+                     bool grouped) {
   TORCH_CHECK(dropout == 0, "scaled_dot_product_attention for MPS does not support dropout.");
-  OptionalTensor bias = mask;
-  if (mask && mask->scalar_type() == at::kBool) {
-    bias = query.new_zeros(mask->sizes()).masked_fill_(mask->logical_not(), -INFINITY);
-  }
-  return at::_scaled_dot_product_attention_math(query, key, value, bias, 0, causal, dropout_mask, scale,
-                                                grouped);
+  const Tensor output = at::scaled_dot_product_attention(query, key, value, mask, 0, causal, scale, grouped);
+  // torch throws the attention weights away, and Metal's fused kernels never compute them.
+  at::DimVector weights_shape(output.sizes());
+  weights_shape.back() = key.size(-2);
+  return {output.contiguous(), output.new_zeros({}).expand(weights_shape)};
+}
+
+// The CPU sums in float64 unless the weights are float32.
+Tensor bincount(const Tensor& input, const OptionalTensor& weights, int64_t least_length) {
+  const Tensor counts = input.bincount(weights, least_length);
+  if (counts.scalar_type() != at::kDouble) return counts;
+  return counts.to(weights->is_floating_point() ? weights->scalar_type() : at::kInt);
 }
 
 // The packed layout is opaque: only its shape is Metal's.

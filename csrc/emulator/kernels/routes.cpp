@@ -10,6 +10,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include "emulator/kernels/kernels.h"
 
@@ -26,13 +27,6 @@ bool is_empty_convolution(const Tensor& input) {
   return input.dim() < 2 || input.size(0) == 0 || input.size(1) == 0;
 }
 
-// Lines a vector up with the channels of `batch`.
-Tensor along_channels(const Tensor& vector, const Tensor& batch) {
-  std::vector<int64_t> shape(batch.dim(), 1);
-  shape[1] = -1;
-  return vector.reshape(shape);
-}
-
 }  // namespace
 
 Tensor route_convolution(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
@@ -46,15 +40,9 @@ Tensor route_convolution(const Tensor& input, const Tensor& weight, const Option
   check_same_type(input, weight, "weight");
   check_same_type(input, bias.value_or(Tensor()), "bias");
   if (!transposed) return at::_mps_convolution(input, weight, bias, padding, stride, dilation, groups);
-  Tensor output =
-      at::_mps_convolution_transpose(input, weight, padding, output_padding, stride, dilation, groups);
-  if (bias && bias->defined()) {
-    TORCH_CHECK(bias->dim() == 1 && bias->size(0) == output.size(1),
-                "expected bias to be 1-dimensional with ", output.size(1), " elements, but got bias of size ",
-                bias->sizes(), " instead");
-    output.add_(along_channels(*bias, output));
-  }
-  return output;
+  host::bias_of_transpose = bias && bias->defined() ? &*bias : nullptr;
+  const auto forget = c10::make_scope_exit([] { host::bias_of_transpose = nullptr; });
+  return at::_mps_convolution_transpose(input, weight, padding, output_padding, stride, dilation, groups);
 }
 
 ThreeTensors route_convolution_backward(const Tensor& grad, const Tensor& input, const Tensor& weight,

@@ -1,0 +1,71 @@
+"""What the emulated mps device costs beside the CPU: python benchmarks/emulator.py"""
+
+import copy
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from torch_ext.emulator import emulate
+
+SWITCH_ON = """
+import time, torch
+start = time.perf_counter()
+from torch_ext.emulator import emulate
+emulate()
+torch.ones(1, device="mps").item()
+print(time.perf_counter() - start)
+"""
+
+
+def training_step(model: nn.Module, batch: torch.Tensor, device: str) -> Callable[[], None]:
+    model, batch = copy.deepcopy(model).to(device), batch.to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def compare(width: int, batch: tuple[int, int], rounds: int) -> tuple[float, float, float]:
+    """The median seconds of a step on the CPU and on mps, and the median ratio of neighbouring steps."""
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True), 4)
+    data = torch.randn(*batch, width)
+    steps = {device: training_step(model, data, device) for device in ("cpu", "mps")}
+    seconds: dict[str, list[float]] = {device: [] for device in steps}
+    for turn in range(-3, rounds):
+        for device in sorted(steps, reverse=turn % 2 == 0):
+            start = time.perf_counter()
+            steps[device]()
+            if turn >= 0:
+                seconds[device].append(time.perf_counter() - start)
+    ratios = [mps / cpu for cpu, mps in zip(seconds["cpu"], seconds["mps"], strict=True)]
+    return statistics.median(seconds["cpu"]), statistics.median(seconds["mps"]), statistics.median(ratios)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    emulate()
+    for name, width, batch, rounds, target in (
+        ("op-bound step (width 64, input 4x16)", 64, (4, 16), 200, 1.4),
+        ("step of width 256 (input 4x16)", 256, (4, 16), 100, 1.05),
+        ("step of width 256 (input 8x64)", 256, (8, 64), 30, 1.05),
+    ):
+        cpu, mps, ratio = compare(width, batch, rounds)
+        print(
+            f"{name}: cpu {cpu * 1e3:.1f} ms, mps {mps * 1e3:.1f} ms, {ratio:.2f}x (target: at most {target}x)"
+        )
+    starts = [float(subprocess.check_output([sys.executable, "-c", SWITCH_ON])) for _ in range(3)]
+    print(f"switching on: {statistics.median(starts):.3f} s (target: under 0.5 s)")
+
+
+if __name__ == "__main__":
+    main()
