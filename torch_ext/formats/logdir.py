@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 RUNS = "plugins/profile"
 XSPACE_SUFFIX = ".xplane.pb"
 PROFILE_SUFFIX = ".parquet"
+_SUFFIXES = (XSPACE_SUFFIX, PROFILE_SUFFIX)
 _TIME_FORMAT = "%Y_%m_%d_%H_%M_%S"
 _SAME_RUN_S = 30  # ranks that began this close together share a run
 
@@ -57,7 +58,7 @@ class Logdir:
         begun = sorted(name for name in self._names(self._runs) if name[: len(_time_name(unix_s))] in close)
         for name in itertools.chain(begun, _run_names(unix_s)):
             held = self._names(f"{self._runs}/{name}")
-            ranks = [re.search(r"_rank(\d+)\.", file) for file in held if file.endswith(XSPACE_SUFFIX)]
+            ranks = [re.search(r"_rank(\d+)\.", file) for file in held if file.endswith(_SUFFIXES)]
             if all(match and int(match[1]) != metadata.rank for match in ranks):
                 self._files.makedirs(f"{self._runs}/{name}", exist_ok=True)
                 return Run(self._files, f"{self._runs}/{name}")

@@ -19,7 +19,7 @@ _LAUNCHER_MODULES = (
     "deepspeed.launcher.launch",
 )
 
-server: "Server | None" = None
+_server: "Server | None" = None
 
 
 def local_rank() -> int:
@@ -28,7 +28,7 @@ def local_rank() -> int:
 
 
 def serve() -> None:
-    global server
+    global _server
     if _is_launcher() or _is_helper():
         return
     os.environ[_OWNER] = f"{os.getpid()}:{os.environ.get('LOCAL_RANK', '')}:{os.environ[_PORT]}"
@@ -38,12 +38,18 @@ def serve() -> None:
         port = os.environ[_PORT].strip()
         if not port.isdecimal() or int(port) == 0:
             raise RuntimeError(f"{port!r} is not a port.")
-        server = server or Server(int(port) + local_rank())
+        _server = _server or Server(int(port) + local_rank())
     except Exception as error:
         try:
             warnings.warn(f"{_PORT} started no server. {error}", RuntimeWarning, stacklevel=1)
         except RuntimeWarning as warning:  # as an error, it would break the import of torch
             print(warning, file=sys.stderr)
+
+
+def server_at(host: str, port: int) -> "Server | None":
+    """The variable's server, for a script that asks for the same port itself."""
+    is_same = _server is not None and _server.is_running and (_server.host, _server.port) == (host, port)
+    return _server if is_same else None
 
 
 def _is_launcher() -> bool:

@@ -29,7 +29,7 @@ class Order:
         self.ended.set()
 
 
-def recorder() -> ModuleType:
+def load_recorder() -> ModuleType:
     """Loads all that a capture needs, which may build the compiled library."""
     module = importlib.import_module(".recorder", __package__)
     module.prepare()
@@ -82,7 +82,7 @@ class Service:
         return order.cancel
 
     def _capture(self, order: Order) -> Chunks:
-        module = recorder()  # exit need not wait for a build
+        module = load_recorder()  # exit need not wait for a build
         self._capturing = threading.current_thread()
         return list(module.capture(order))
 
@@ -113,7 +113,7 @@ class Service:
 
 def _load() -> None:
     with contextlib.suppress(Exception):  # the capture meets the same error, and reports it
-        recorder()
+        load_recorder()
 
 
 def _outcome(work: Callable[[], Chunks]) -> Chunks | CallError:

@@ -1,0 +1,5 @@
+"""Tools for a job that is running."""
+
+from . import profiler
+
+__all__ = ["profiler"]
