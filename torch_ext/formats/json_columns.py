@@ -1,4 +1,4 @@
-"""Builds JSON text from columns. Joining Arrow strings is many times faster than an encoder called per row."""
+"""Builds JSON text from columns. Joining Arrow strings is much faster than an encoder called per row."""
 
 from collections.abc import Callable, Sequence
 

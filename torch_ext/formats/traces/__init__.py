@@ -1,6 +1,7 @@
 """Reads Chrome traces: torch.profiler's, our own exports, and those of other tools."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import pyarrow as pa
 
@@ -12,14 +13,17 @@ from .rows import make_rows
 from .scan import Scan
 from .source import TraceError, open_text
 
+# Is told what fraction of a trace has been read.
+on_progress: ContextVar[Callable[[float], None] | None] = ContextVar("on_progress", default=None)
 
-def read_trace(path: PathLike, progress: Callable[[int], None] | None = None) -> tuple[pa.Table, Metadata]:
-    """The raw rows of a trace. ``progress`` is told how many bytes of the file have been read.
+
+def read_trace(path: PathLike) -> tuple[pa.Table, Metadata]:
+    """The raw rows of a trace.
 
     Raises ValueError, saying what the file seems to be, if it is not a trace or is past a limit.
     """
     try:
-        with open_text(path, progress) as source:
+        with open_text(path, on_progress.get()) as source:
             scan, gathered = Scan(source), Gathered()
             for events in scan.batches():
                 gathered.add(events)

@@ -91,7 +91,8 @@ class Scan:
 
     def _one_by_one(self, text: str, more: bool) -> tuple[list[Event], str]:
         """The events of ``text``, and the rest: one that is not whole yet, or what follows the last."""
-        events, start = [], 0
+        events: list[Event] = []
+        start = 0
         while (start := _skip_gap(text, start)) < len(text):
             if text[start] == "]":
                 self._closed = True
@@ -118,7 +119,7 @@ def _skip_gap(text: str, start: int) -> int:
 
 
 def _read_event(text: str, start: int, end: int, more: bool) -> tuple[Event | None, int]:
-    """The event at ``start``, which seems to reach to ``end``, and its true end: ``start`` if not yet read."""
+    """The event at ``start``, which seems to reach to ``end``, and its end: ``start`` if unknown yet."""
     piece = text[start:end]
     try:
         return _decode_one(piece), end

@@ -33,7 +33,7 @@ class TraceError(Exception):
 
 
 class Source:
-    def __init__(self, file: BinaryIO, progress: Callable[[int], None] | None) -> None:
+    def __init__(self, file: BinaryIO, progress: Callable[[float], None] | None) -> None:
         self._file, self._progress = file, progress
         self._gzipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)
@@ -74,12 +74,12 @@ class Source:
                 f"unpacks to more than {MAX_EXPANSION} times its size. Unpack it if you trust it"
             )
         if self._progress:
-            self._progress(self._file.tell())
+            self._progress(self._file.tell() / max(os.fstat(self._file.fileno()).st_size, 1))
         return b"".join(parts)
 
 
 @contextlib.contextmanager
-def open_text(path: PathLike, progress: Callable[[int], None] | None) -> Iterator[Source]:
+def open_text(path: PathLike, progress: Callable[[float], None] | None) -> Iterator[Source]:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
             raise TraceError.too_large()

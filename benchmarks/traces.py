@@ -1,0 +1,156 @@
+"""Reading a 300 MB trace, writing one, the size of the page, and the command's start-up.
+
+Run: python benchmarks/traces.py
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+import torch_ext
+
+TRACE_BYTES = 300_000_000
+MILLION = 1_000_000
+
+# The child reports its own high-water mark: ru_maxrss would include that of this process.
+_MEASURE = """
+import json, re, resource, sys, time
+start = time.perf_counter()
+{statement}
+seconds = time.perf_counter() - start
+if sys.platform == "linux":
+    peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+else:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(json.dumps([seconds, peak]))
+"""
+
+
+def training_step() -> Callable[[], None]:
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4)
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(4, 16, 64)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+
+    step()
+    return step
+
+
+def record_with_torch(path: Path, steps: int, **options: bool) -> float:
+    """Gives the seconds that torch.profiler's export took."""
+    step = training_step()
+    with torch.profiler.profile(**options) as profiler:
+        for _ in range(steps):
+            step()
+    start = time.perf_counter()
+    profiler.export_chrome_trace(str(path))
+    return time.perf_counter() - start
+
+
+def lengthen(path: Path) -> None:
+    """Repeats a trace's events, ten seconds apart, until it is large."""
+    head, events, tail = re.fullmatch(
+        r'(.*"traceEvents": \[)(.*)(\],"traceName.*)', path.read_text(), re.S
+    ).groups()
+    parts = re.split(r'(?<="ts": )(\d+)', events)
+    times = np.array(parts[1::2], np.int64)
+    with path.open("w") as file:
+        file.write(head)
+        for copy in range(-(-TRACE_BYTES // len(events))):
+            parts[1::2] = map(str, (times + copy * 10 * MILLION).tolist())
+            file.write("," * bool(copy) + "".join(parts))
+        file.write(tail)
+
+
+def measure(statement: str, path: Path) -> tuple[float, float]:
+    """Seconds, and peak memory as a multiple of the file's size, in a new process."""
+    code = _MEASURE.format(statement=statement)
+    seconds, peak = json.loads(subprocess.check_output([sys.executable, "-c", code, path]))
+    return seconds, peak / path.stat().st_size
+
+
+def show_load(what: str, path: Path) -> None:
+    seconds, memory = measure("import torch_ext; torch_ext.load(sys.argv[1])", path)
+    size = path.stat().st_size / MILLION
+    print(
+        f"load {what} ({size:.0f} MB): {seconds:.1f} s (target: under 10), "
+        f"{memory:.2f} x its size (at most 2)"
+    )
+
+
+def timed(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def repeated(profile: torch_ext.Profile, events: int) -> torch_ext.Profile:
+    table, span = profile.events, profile.metadata["duration_ns"] + 1000
+    column, start = table.schema.get_field_index("start_ns"), table["start_ns"].to_numpy()
+    count = -(-events // len(table))
+    copies = [table.set_column(column, "start_ns", pa.array(start + n * span)) for n in range(count)]
+    profile._metadata.duration_ns = span * count
+    return torch_ext.Profile._from_rows(pa.concat_tables(copies), profile._metadata)
+
+
+def main(folder: Path) -> None:
+    torch.set_num_threads(1)
+    trace, export, page = folder / "trace.json", folder / "export.json", folder / "page.html"
+
+    theirs = record_with_torch(trace, 50)
+    plain = torch_ext.load(trace)
+    theirs *= MILLION / len(plain.events)
+    plain = repeated(plain, MILLION)
+    ours = timed(lambda: plain.export_chrome_trace(export), 3) * MILLION / len(plain.events)
+    print(
+        f"export a million events: {ours:.2f} s, torch.profiler {theirs:.2f} s: "
+        f"{theirs / ours:.1f} x (target: 4 x)"
+    )
+
+    lengthen(trace)
+    show_load("a torch.profiler trace", trace)
+    seconds, memory = measure("json.load(open(sys.argv[1]))", trace)
+    print(f"  json.load of the same: {seconds:.1f} s, {memory:.2f} x its size")
+    repeated(plain, int(len(plain.events) * TRACE_BYTES / export.stat().st_size)).export_chrome_trace(export)
+    with export.open("r+b") as file:  # whole copies overshoot
+        file.seek(TRACE_BYTES)
+        file.readline()
+        file.seek(-2, 1)
+        file.write(b"]}")
+        file.truncate()
+    show_load("our own export", export)
+
+    record_with_torch(trace, 3, record_shapes=True, profile_memory=True, with_stack=True)
+    full = repeated(torch_ext.load(trace), MILLION)
+    lengthen(trace)
+    show_load("a trace with shapes, memory and stacks", trace)
+
+    seconds = timed(lambda: full.export_html(page), 1)
+    print(
+        f"page of {len(full.events):,} events: "
+        f"{page.stat().st_size / MILLION:.2f} MB (target: under 2), {seconds:.1f} s"
+    )
+    command = [sys.executable, "-m", "torch_ext", "--help"]
+    print(f"torch-ext --help: {timed(lambda: subprocess.check_output(command), 9):.3f} s (target: under 0.3)")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

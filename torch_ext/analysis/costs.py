@@ -1,0 +1,133 @@
+"""The costs that a diff compares: of a typical step, or of a whole profile, with the noise taken out.
+
+Noise comes in bursts, each of which hits a few calls. So events are first put in cells, one for each op of
+each module, and every cell gets its own median. A sum of medians is far steadier than a median of sums.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.columns import group, numbers, text
+from .memory import peaks
+from .modules import lineage
+from .steps import step_of_rows
+
+_MOST_STEPS = 256  # of a longer profile, a sample
+_STRETCHES = 16  # with no steps, a cell's calls are cut into this many samples
+_CELLS_AT_ONCE = 16_384
+_LOW = 0.1
+
+
+class Time(NamedTuple):
+    """In nanoseconds."""
+
+    shown: float = 0
+    low: float = 0  # what nine samples of ten take at least
+    steady: float = 0  # what half of them do
+
+
+class Cost(NamedTuple):
+    time: Time = Time()
+    device: Time = Time()
+    calls: float = 0
+    bytes: float = 0
+
+
+@dataclass
+class Costs:
+    steps: int  # how many were sampled; 0 for costs of the whole
+    total: Cost
+    ops: dict[str, Cost]
+    modules: dict[str, Cost]
+    peaks: dict[str, int]
+
+
+def has_steps(events: pa.Table) -> bool:
+    return bool(text(events, "kind").among("step").any())
+
+
+def measure(events: pa.Table, per_step: bool) -> Costs:
+    kind, name, module, op, phase = (text(events, c) for c in ("kind", "name", "module", "op", "phase"))
+    own, size = numbers(events, "self_ns"), numbers(events, "bytes")
+    if per_step:
+        steps = _chosen_steps(events)
+        step, thread = step_of_rows(events, steps), numbers(events, "thread")
+        rows = np.flatnonzero(step >= 0)
+        # The self times of a step's own thread add up to the step.
+        in_total = (thread == thread[steps][step]) & (numbers(events, "lane") == 0)
+    else:
+        steps, rows, in_total = np.zeros(0, int), np.arange(len(events)), ~kind.among("step")
+    named = np.where(kind.among("step"), -1, name.codes)
+    keys = (kind.codes, named, module.codes, op.codes, phase.codes, in_total.view(np.int8))
+    cell, examples = group(*(key[rows] for key in keys))
+    times = _by_step(cell, step[rows], own[rows], len(steps)) if per_step else _by_stretch(cell, own[rows])
+    calls, allocated = (np.bincount(cell, w) / max(len(steps), 1) for w in (None, size[rows].clip(0)))
+
+    # Rows of eight sums: three of host time, three of device time, calls, bytes.
+    total = np.zeros(8)
+    ops: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(8))
+    modules: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(8))
+    for row, time, count, held in zip(rows[examples], times, calls, allocated, strict=True):
+        what, path = kind.at(row), module.at(row)
+        sums = np.zeros(8)
+        sums[slice(3, 6) if what == "device" else slice(3)] = time
+        sums[7] = held if what == "memory" else 0
+        total[0 if in_total[row] else 3 :] += sums[0 if in_total[row] else 3 :]
+        total[6] += count * (what == "op")
+        if what in ("op", "annotation", "runtime"):
+            ops[str(name.at(row))] += sums
+            ops[str(name.at(row))][6] += count
+        elif what in ("device", "memory") and (charged := op.at(row)) is not None:
+            ops[charged] += sums
+        if path is not None:
+            for holder in lineage(path):
+                modules[holder] += sums
+            modules[path][6] += count * (what == "module")
+    if per_step:
+        total[0] = np.median(numbers(events, "duration_ns")[steps])
+    by_op, by_module = ({key: _cost(sums) for key, sums in each.items()} for each in (ops, modules))
+    return Costs(len(steps), _cost(total), by_op, by_module, peaks(events))
+
+
+def _cost(sums: np.ndarray) -> Cost:
+    values = sums.tolist()
+    return Cost(Time(*values[:3]), Time(*values[3:6]), *values[6:])
+
+
+def _chosen_steps(events: pa.Table) -> np.ndarray:
+    """Of three steps or more, the first is left out: it holds the job's start and warms its caches."""
+    steps = np.flatnonzero(text(events, "kind").among("step"))
+    _, firsts, counts = np.unique(numbers(events, "rank")[steps], return_index=True, return_counts=True)
+    steps = np.delete(steps, firsts[counts > 2])
+    if len(steps) <= _MOST_STEPS:
+        return steps
+    # Not every nth, which would always or never meet what happens every nth.
+    return np.sort(np.random.default_rng(0).choice(steps, _MOST_STEPS, replace=False))
+
+
+def _by_step(cell: np.ndarray, step: np.ndarray, time: np.ndarray, steps: int) -> Iterator[np.ndarray]:
+    """Each cell's Time in a step. One that runs in few steps has a median of zero, and shows its mean."""
+    cells = int(cell.max(initial=-1)) + 1
+    for first in range(0, cells, _CELLS_AT_ONCE):
+        count = min(_CELLS_AT_ONCE, cells - first)
+        rows = np.flatnonzero((cell >= first) & (cell < first + count))
+        samples = np.bincount((cell[rows] - first) * steps + step[rows], time[rows], count * steps)
+        low, median = np.quantile(samples.reshape(count, steps), [_LOW, 0.5], axis=1)
+        steady = np.where(median > 0, median, samples.reshape(count, steps).mean(axis=1))
+        yield from np.column_stack([steady, low, steady])
+
+
+def _by_stretch(cell: np.ndarray, time: np.ndarray) -> Iterator[np.ndarray]:
+    """Each cell's Time in all. A sample is what it would be if every call were like those of one stretch."""
+    count = np.bincount(cell)[:, None]
+    running = np.append(0, np.cumsum(time[np.argsort(cell, kind="stable")], dtype=float))
+    bounds = np.cumsum(count)[:, None] - count + count * np.arange(_STRETCHES + 1) // _STRETCHES
+    first, past = bounds[:, :-1], np.maximum(bounds[:, 1:], bounds[:, :-1] + 1)
+    samples = (running[past] - running[first]) / (past - first) * count
+    if len(samples):
+        yield from np.column_stack([np.bincount(cell, time), *np.quantile(samples, [_LOW, 0.5], axis=1)])

@@ -1,0 +1,34 @@
+"""The ``torch-ext`` command. A command's module is imported only to run it, so that help comes at once."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from .arguments import build_parser
+from .terminal import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, complain, describe, plain_warnings
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        parser.print_help(sys.stderr)
+        return BAD_INPUT
+    if arguments.command == "run":  # what the script raises or warns of is its own
+        from .run import execute
+
+        return execute(arguments)
+    try:
+        with plain_warnings():
+            status: int = importlib.import_module(f".{arguments.command}", __name__).execute(arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return BROKEN_PIPE
+    except (OSError, ValueError, MemoryError) as error:
+        complain(describe(error))
+        return BAD_INPUT

@@ -1,0 +1,113 @@
+"""Runs a script or a module as the interpreter itself would, and tells when it has imported torch."""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+class Script:
+    def __init__(self, words: Sequence[str], is_module: bool) -> None:
+        """Sets up sys.path. Raises OSError or ValueError if there is no such script."""
+        self._target, self._arguments, self._is_module = words[0], list(words[1:]), is_module
+        self._path = os.path.join(os.getcwd(), self._target)
+        self._source: bytes | None = None
+        if is_module:
+            self.name = self._target.rpartition(".")[2]
+            _put_first_on_path(os.getcwd())
+            if not self._target.partition(".")[0] or not importlib.util.find_spec(
+                self._target.partition(".")[0]
+            ):
+                raise ValueError(f"there is no module named {self._target}")
+            return
+        self.name = os.path.splitext(os.path.basename(os.path.normpath(self._path)))[0]
+        if pkgutil.get_importer(self._path):  # a folder or a zip file, with a __main__.py
+            _put_first_on_path(self._path, always=True)
+            return
+        with open(self._target, "rb") as file:
+            self._source = file.read()
+        _put_first_on_path(os.path.dirname(os.path.realpath(self._path)))
+
+    def run(self) -> None:
+        # The new __main__ stays for good: pickle and atexit handlers look there after the script's last line.
+        self._replaced = sys.modules["__main__"]
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv[:] = ["-m" if self._is_module else self._target, *self._arguments]
+        if self._source is None:
+            name = self._target if self._is_module else "__main__"
+            runpy._run_module_as_main(name, self._is_module)  # type: ignore[attr-defined]  # as python -m does
+            return
+        loader = importlib.machinery.SourceFileLoader("__main__", self._path)
+        vars(main).update(__file__=self._path, __cached__=None, __loader__=loader)
+        exec(compile(self._source, self._path, "exec", dont_inherit=True), vars(main))
+
+
+def _put_first_on_path(folder: str, always: bool = False) -> None:
+    if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
+        sys.path[0] = folder
+    elif always:
+        sys.path.insert(0, folder)
+
+
+def print_uncaught(error: BaseException) -> None:
+    """Prints the traceback that the script would print alone."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals.get("__package__") == __package__:
+        traceback = traceback.tb_next
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+
+
+class AfterTorch:
+    """Calls a function once the script has imported torch, or a part of torch_ext.
+
+    Importing torch for the script would be too early: many set OMP_NUM_THREADS or
+    PYTORCH_ENABLE_MPS_FALLBACK in their first lines, and torch reads those as it loads.
+    """
+
+    def __init__(self, then: Callable[[], None]) -> None:
+        self._then, self._depth = then, 0
+        if "torch" in sys.modules:
+            then()
+        else:
+            sys.meta_path.insert(0, self)
+
+    def cancel(self) -> bool:
+        """Whether it was still waiting."""
+        waiting = self in sys.meta_path
+        if waiting:
+            sys.meta_path.remove(self)
+        return waiting
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" and not name.startswith("torch_ext."):
+            return None
+        specs = (
+            finder.find_spec(name, path, target)
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
+        )
+        spec = next(filter(None, specs), None)
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            self._watch(spec.loader)
+        return spec
+
+    def _watch(self, loader: Any) -> None:
+        def exec_module(module: types.ModuleType) -> None:
+            del loader.exec_module
+            self._depth += 1
+            try:
+                loader.exec_module(module)
+            finally:
+                self._depth -= 1
+            # Only after the outermost: the function imports modules that may be half loaded until then.
+            if self._depth == 0 and self.cancel():
+                self._then()
+
+        loader.exec_module = exec_module

@@ -1,0 +1,128 @@
+// Charts with one value axis, and a cursor that follows the pointer or the arrow keys.
+
+const PLOT = { left: 68, right: 12, top: 18, bottom: 24, height: 190 };
+
+// Round values from zero that cover [low, high], in a unit that is a power of base.
+function ticks(low, high, base) {
+  const rough = Math.max((high - low) / 4, 1);
+  const unit = base ** Math.floor(Math.log(rough) / Math.log(base));
+  const step = unit * [1, 2, 5, 10, 20, 50, 100, 200, 500, base].find((factor) => factor * unit >= rough);
+  const first = Math.floor(low / step);
+  return Array.from({ length: Math.max(Math.ceil(high / step) - first, 1) + 1 }, (_, n) => (first + n) * step);
+}
+
+// places: where each point lies, from 0 to 1. marks(x, y, width) draws them; describe(point) reads one out.
+function chart({ label, levels, format, places, marks, describe, point }) {
+  const text = readout();
+  const cursor = shape("line", { class: "cursor", y1: PLOT.top, y2: PLOT.height - PLOT.bottom });
+  const frame = element("div", {
+    class: "chart", tabindex: 0, role: "group", "aria-label": `${label}. The arrow keys move along it.`,
+    keydown: onKey, pointermove: onPointer,
+  });
+  let width = 0;
+  const x = (place) => PLOT.left + place * width;
+  const y = (value) =>
+    PLOT.top + (PLOT.height - PLOT.top - PLOT.bottom) * (1 - (value - levels[0]) / (levels.at(-1) - levels[0]));
+
+  function select(next) {
+    point = Math.max(0, Math.min(places.length - 1, next));
+    for (const end of ["x1", "x2"]) cursor.setAttribute(end, x(places[point]));
+    text.textContent = describe(point);
+  }
+
+  function onKey(event) {
+    const leap = Math.ceil(places.length / 20);
+    const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -leap, PageDown: leap, Home: -Infinity, End: Infinity }[event.key];
+    if (!move || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    select(point + move);
+  }
+
+  function onPointer(event) {
+    const distance = places.map((place) => Math.abs(x(place) - event.clientX + frame.getBoundingClientRect().left));
+    select(distance.indexOf(Math.min(...distance)));
+  }
+
+  function draw() {
+    const available = Math.max(frame.clientWidth - PLOT.left - PLOT.right, 50);
+    if (available === width) return;
+    width = available;
+    const grid = levels.flatMap((level) => [
+      shape("line", { class: "grid", x1: x(0), x2: x(1), y1: y(level), y2: y(level) }),
+      shape("text", { x: x(0) - 8, y: y(level) + 4, "text-anchor": "end" }, level ? format(level).replace(/\.0+ /, " ") : "0"),
+    ]);
+    frame.replaceChildren(shape("svg", { width: "100%", height: PLOT.height, "aria-hidden": true }, grid, marks(x, y, width), cursor));
+    select(point);
+  }
+
+  draw();
+  addEventListener("resize", draw);
+  queueMicrotask(draw); // by then the chart is in the page, and has a width
+  return [frame, text];
+}
+
+const axisLabel = (x, text, anchor = "middle") => shape("text", { x, y: PLOT.height - 6, "text-anchor": anchor }, text);
+
+function stepChart(steps) {
+  const parts = Object.entries(steps.parts).filter(([, times]) => times.some(Boolean));
+  const totals = steps.labels.map((_, bar) => sum(parts.map(([, times]) => times[bar])));
+  const places = totals.map((_, bar) => (bar + 0.5) / totals.length);
+  // One slow step, as the first often is, must not flatten the rest.
+  const sortedTotals = [...totals].sort((a, b) => a - b);
+  const levels = ticks(0, Math.min(sortedTotals.at(-1), 3 * sortedTotals[Math.floor(totals.length * 0.75)]), 1000);
+  const ceiling = levels.at(-1);
+
+  function marks(x, y, width) {
+    const thickness = Math.min((width / totals.length) * 0.8, 56);
+    const labelEvery = Math.ceil((totals.length * 56) / width);
+    let clipped = -Infinity;
+    return totals.flatMap((total, bar) => {
+      const middle = x(places[bar]);
+      const squeeze = Math.min(1, ceiling / total);
+      let level = 0;
+      const drawn = parts.map(([name, times]) => {
+        const bottom = y(level);
+        level += times[bar] * squeeze;
+        return shape("rect", { x: middle - thickness / 2, width: thickness, y: y(level), height: bottom - y(level), fill: `var(--${name})` });
+      });
+      if (squeeze < 1) {
+        drawn.push(shape("rect", { x: middle - thickness / 2, width: thickness, y: PLOT.top + 6, height: 3, fill: "var(--card)" }));
+        if (middle - clipped > 56) drawn.push(shape("text", { x: (clipped = middle), y: PLOT.top - 5, "text-anchor": "middle" }, time(total)));
+      }
+      return bar % labelEvery ? drawn : [...drawn, axisLabel(middle, steps.labels[bar].split(" ")[0])];
+    });
+  }
+
+  function describe(bar) {
+    const split = parts.map(([name, times]) => `${name} ${time(times[bar])}`).join(", ");
+    const slowest = steps.width * steps.ranks > 1 ? ` The slowest took ${time(steps.slowest[bar])}.` : "";
+    return `Step ${steps.labels[bar]}: ${time(totals[bar])} (${split}).${slowest}`;
+  }
+
+  const point = totals.indexOf(sortedTotals[totals.length >> 1]);
+  return [
+    legend(parts.map(([name]) => [name, name])),
+    ...chart({ label: "Step times", levels, format: time, places, marks, describe, point }),
+  ];
+}
+
+function memoryChart({ device, time: moments, level }) {
+  const [first, span] = [moments[0], moments.at(-1) - moments[0] || 1];
+  const places = moments.map((moment) => (moment - first) / span);
+  const peak = level.indexOf(Math.max(...level));
+
+  function marks(x, y, width) {
+    const path = `M${x(0)},${y(level[0])}` + places.map((place, n) => `H${x(place).toFixed(1)}V${y(level[n]).toFixed(1)}`).join("") + `H${x(1)}`;
+    const stops = width > 400 ? [0, 0.25, 0.5, 0.75, 1] : [0, 1];
+    return [
+      shape("path", { class: "area", d: `${path}V${y(0)}H${x(0)}Z` }),
+      shape("path", { class: "curve", d: path }),
+      shape("circle", { cx: x(places[peak]), cy: y(level[peak]), r: 4, fill: "var(--backward)" }),
+      ...stops.map((stop) => axisLabel(x(stop), time(first + stop * span), stop === 0 ? "start" : stop === 1 ? "end" : "middle")),
+    ];
+  }
+
+  const describe = (point) => `${bytes(level[point])} at ${time(moments[point])}${point === peak ? ": the peak" : ""}.`;
+  const levels = ticks(Math.min(0, ...level), Math.max(level[peak], 0), 1024);
+  return chart({ label: `Memory on ${device}`, levels, format: bytes, places, marks, describe, point: peak });
+}

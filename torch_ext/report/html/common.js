@@ -1,0 +1,41 @@
+// Every name reaches the page as a text node, through element(); none is ever parsed as markup.
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node.addEventListener(name, value);
+    else if (value !== undefined) node.setAttribute(name, value);
+  }
+  node.append(...children.flat().filter((child) => child || child === 0));
+  return node;
+}
+
+const element = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const shape = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const faint = (...children) => element("p", { class: "faint" }, ...children);
+const readout = () => element("p", { class: "readout", "aria-live": "polite" });
+
+function scaled(value, base, units) {
+  let power = 0;
+  for (; Math.abs(value) >= base - 0.5 && power < units.length - 1; power++) value /= base;
+  const size = Math.abs(value);
+  return `${value.toFixed(power === 0 || size >= 99.95 ? 0 : size >= 9.995 ? 1 : 2)} ${units[power]}`;
+}
+
+const time = (ns) => scaled(ns, 1000, ["ns", "\u00b5s", "ms", "s"]);
+const bytes = (size) => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+const flops = (work) => scaled(work, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
+const count = (number) => number.toLocaleString("en-US");
+const percent = (share) => `${(100 * (share || 0)).toFixed(1)}%`;
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+function records({ columns }) {
+  const names = Object.keys(columns);
+  return columns[names[0]].map((_, row) => Object.fromEntries(names.map((name) => [name, columns[name][row]])));
+}
+
+// Each entry is a label and the name of its colour.
+function legend(entries) {
+  const swatch = (colour) => element("i", { style: `background: var(--${colour})` });
+  return element("div", { class: "legend" }, entries.map(([label, colour]) => element("span", {}, swatch(colour), label)));
+}

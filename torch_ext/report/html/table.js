@@ -1,0 +1,63 @@
+// A table that sorts by any column. A column is {key, title, format, cell}; one with no format holds text.
+// A column that is empty in every row is left out, unless it says `always`.
+
+const FIRST_ROWS = 200;
+
+function sortableTable(label, source, allColumns, { sortBy, searchable = false, ascending = false }) {
+  const rows = records(source);
+  const columns = allColumns.filter((column) => column.always || rows.some((row) => row[column.key]));
+  let sorted = columns.find((column) => column.key === sortBy) ?? columns[0];
+  let limit = FIRST_ROWS;
+
+  const body = element("tbody");
+  const status = element("span", { class: "faint", role: "status" });
+  const more = element("button", { class: "more", click: showAll }, "Show all");
+  const search = element("input", { type: "search", placeholder: "Search", "aria-label": `Search ${label}`, input: draw });
+  const headers = columns.map((column) =>
+    element("th", { scope: "col", class: column.format && !column.left ? undefined : "text" },
+      element("button", { click: () => sortOn(column) }, column.title)));
+  const scroller = element("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": label },
+    element("table", {}, element("thead", {}, element("tr", {}, headers)), body));
+
+  function sortOn(column) {
+    ascending = column === sorted ? !ascending : !column.format;
+    sorted = column;
+    draw();
+  }
+
+  function showAll() {
+    limit = Infinity;
+    draw();
+    scroller.focus();
+  }
+
+  function cell(column, row) {
+    const value = row[column.key];
+    if (column.cell) return column.cell(row);
+    if (!column.format) return element("td", { class: "text", title: value?.length > 80 ? value : undefined }, element("span", {}, value ?? column.missing));
+    return element("td", {}, value || column.always ? column.format(value) : "\u2013");
+  }
+
+  function draw() {
+    const words = search.value.toLowerCase().split(/\s+/);
+    const textOf = (row) => columns.map((column) => (column.format ? "" : row[column.key])).join(" ").toLowerCase();
+    const found = rows.filter((row) => words.every((word) => textOf(row).includes(word)));
+    const compare = sorted.format ? (a, b) => a - b : (a, b) => (a ?? "").localeCompare(b ?? "");
+    found.sort((a, b) => compare(a[sorted.key], b[sorted.key]) * (ascending ? 1 : -1));
+    body.replaceChildren(...found.slice(0, limit).map((row) => element("tr", {}, columns.map((column) => cell(column, row)))));
+    headers.forEach((header, place) =>
+      header.setAttribute("aria-sort", columns[place] !== sorted ? "none" : ascending ? "ascending" : "descending"));
+    status.textContent = found.length < rows.length ? `${count(found.length)} of ${count(rows.length)} match` : "";
+    more.hidden = found.length <= limit;
+  }
+
+  draw();
+  const omitted = source.count - rows.length;
+  return element("div", {}, searchable && [search, status], scroller, more,
+    omitted > 0 && faint(`${count(omitted)} more rows are not in this page. The saved profile has them all.`));
+}
+
+function shareColumn(key, title, whole) {
+  const cell = (row) => element("td", { class: "share", style: `--share: ${percent(row[key] / whole)}` }, percent(row[key] / whole));
+  return { key, title, format: percent, cell };
+}
