@@ -8,7 +8,7 @@ from ..events.columns import Text
 from ._flatbuffer import DamagedError, Tables
 from ._sources import what_it_is
 
-# INNER is an op inside a delegate. CONTROL is a jump, a move or a free. OTHER is a span that the app recorded.
+# INNER is an op inside a delegate. CONTROL is a jump, a move or a free. OTHER is the app's own span.
 RUN, KERNEL, DELEGATE, INNER, CONTROL, LOAD, OTHER = range(7)
 TRACER_REMEDY = (
     "Build the runtime with -DEXECUTORCH_ENABLE_EVENT_TRACER=ON -DEXECUTORCH_BUILD_DEVTOOLS=ON; "

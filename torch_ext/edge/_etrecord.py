@@ -18,9 +18,11 @@ from ._sources import label, read_source, what_it_is
 
 Shape = tuple[int | None, ...]  # None for a dynamic size
 
+_MARK = "ETRECORD_V0"
 _GRAPHS = "edge_dialect_exported_program"
 _TRANSFORMED_GRAPHS = "edge_after_transform"
-_NO_MODULE = "_empty_nn_module_stack"
+# Nodes that export or a quantizer added name one of these in place of a module of the model.
+_NO_MODULE = re.compile(r"^_empty_nn_module_stack|,,torch\.(export|fx)\.")
 _HOW_TO_MAKE = "Export with generate_etrecord=True, and write it with get_etrecord().save(path)."
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _NOT_THE_MODEL = re.compile(r"<eval_with_key>|(^|/)torch/(_dynamo|_export|export|fx|_higher_order_ops)/")
@@ -28,7 +30,7 @@ _NOT_THE_MODEL = re.compile(r"<eval_with_key>|(^|/)torch/(_dynamo|_export|export
 
 class Node(NamedTuple):
     op: str  # without namespace or overload
-    module: str
+    module: str | None
     stack: tuple[str, ...]  # outermost first
     shape: Shape | None  # of its first output
     weight: Shape | None
@@ -51,12 +53,14 @@ def read_record(source: Any) -> dict[str, Method]:
     """Each method of the record, by name."""
     name = label(source, "etrecord")
     with _open(source) as file:
-        head = file.read(12)
+        head = file.read(64)
         if not head.startswith(b"PK"):
             raise ValueError(f"{name} is not an ETRecord{what_it_is(head)}. {_HOW_TO_MAKE}")
         try:
             with zipfile.ZipFile(file) as archive:
-                methods = _read_methods(archive) if "ETRECORD_V0" in archive.namelist() else {}
+                # A record holds other archives, and once it is truncated the last of those is what opens.
+                is_record = _MARK in archive.namelist() or _MARK.encode() in head
+                methods = _read_methods(archive) if is_record else {}
         except (
             *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
             *(LookupError, ValueError, TypeError, AttributeError),
@@ -145,7 +149,7 @@ def _node(node: dict[str, Any], graph: dict[str, Any], root: str) -> Node:
     weight = next((given["arg"] for given in node["inputs"] if given["name"] == "weight"), {})
     return Node(
         op=parts[min(1, len(parts) - 1)],
-        module=".".join(filter(None, (root, calls[-1][0] if calls else ""))),
+        module=".".join(filter(None, (root, calls[-1][0]))) if calls else None,
         stack=tuple(
             f"{file}({line}): {name}" for file, line, name in frames if not _NOT_THE_MODEL.search(file)
         ),
@@ -164,13 +168,12 @@ def _module_calls(node: dict[str, Any]) -> list[tuple[str, str]]:
     calls = []
     for entry in (node["metadata"].get("nn_module_stack") or "").split(";"):
         *key_and_path, kind = entry.split(",")
-        if len(key_and_path) >= 2 and not entry.startswith(_NO_MODULE):
+        if len(key_and_path) >= 2 and not _NO_MODULE.search(entry):
             # A key repeats its path, and so any commas in it.
             calls.append((",".join(key_and_path[len(key_and_path) // 2 :]), kind.rpartition(".")[2]))
     return calls
 
 
 def _root_class(nodes: Iterable[dict[str, Any]]) -> str:
-    """Nodes that a quantizer added name the graph that it worked on, and not the model."""
     found = Counter(kind for node in nodes for path, kind in _module_calls(node)[:1] if not path)
-    return max(found, key=lambda kind: (not kind.startswith("GraphModule"), found[kind]), default="model")
+    return max(found, key=found.__getitem__, default="model")

@@ -83,7 +83,7 @@ class profile(Profile):
             if error is None:
                 raise
             # The block's own exception is the one that the caller has to see.
-            error.__context__ = error.__context__ or _without_context(failure)
+            warn_user(f"torch_ext.edge.profile could not finish: {failure}")
 
     def _stop(self) -> None:
         duration_ns = time.time_ns() - self._origin_ns
@@ -112,11 +112,6 @@ class profile(Profile):
 
     def __repr__(self) -> str:
         return super().__repr__() if "_events" in vars(self) else "<torch_ext.edge.profile, no events yet>"
-
-
-def _without_context(error: Exception) -> Exception:
-    error.__context__ = None
-    return error
 
 
 def _interpreter_module(module: Any) -> Any:
