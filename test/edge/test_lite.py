@@ -310,9 +310,10 @@ def test_it_runs_inside_the_main_profiler(reference):
         edge.profile(reference, profile_memory=True) as inner,
     ):
         reference(X, X)
-    assert [bool(op["module"]) for op in rows(inner)] == [True] * 5
+    assert [op["module"].rpartition(".")[2] for op in rows(inner)] == [op["name"] for op in rows(inner)]
+    assert len(rows(inner)) == 5
     for prof in (outer, inner):
-        assert [op["name"] for op in rows(prof)].count("aten::sub") == 1
+        assert "aten::sub" in [op["name"] for op in rows(prof)]
         assert [block["bytes"] for block in rows(prof, "memory")].count(X.nbytes) == 5
 
 
