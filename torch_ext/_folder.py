@@ -21,6 +21,8 @@ from .formats.files import PathLike
 from .report.text import printable
 from .result import Profile
 
+_SAME_END_NS = 1_000_000
+
 
 class _Part(NamedTuple):
     path: str
@@ -77,7 +79,7 @@ def _merged(parts: list[_Part], notes: list[str]) -> Profile:
     for part in [part for part in parts if not ranks.hosts(part.metadata)] or parts:
         own = part.metadata
         key = (own.host, own.pid, own.rank, own.origin_unix_ns) if own.source == "torch_ext" else part.path
-        if key not in captures or own.duration_ns > captures[key].metadata.duration_ns:
+        if key not in captures or own.duration_ns > captures[key].metadata.duration_ns + _SAME_END_NS:
             captures[key] = part
     parts = list(captures.values())
     if len(parts) == 1:

@@ -114,7 +114,7 @@ def test_a_web_server_is_not_retried(tmp_path):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as web:
         threading.Thread(target=web.handle_request, daemon=True).start()
-        with pytest.raises(RuntimeError, match="failed: this is a web server"):
+        with pytest.raises(RuntimeError, match="failed: this is not a profiler server"):
             xp.trace(f"127.0.0.1:{web.server_port}", tmp_path)
 
 

@@ -160,8 +160,8 @@ def test_workers_survive_captures_beside_grpc_and_take_no_port(tmp_path):
         if __name__ == "__main__":
             import grpc
             assert any(holds_the_port(int(name)) for name in os.listdir("/dev/fd"))
-            with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-                grpc.channel_ready_future(channel).result(60)
+            channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+            channel.unary_unary("/tensorflow.ProfilerService/Terminate")(b"", timeout=60)
             for _ in range(3):
                 handle = xp.trace_detached(f"localhost:{port}", sys.argv[1], 300, interval_s=0)
                 while not handle.done():

@@ -42,7 +42,8 @@ def by_rank(events: pa.Table) -> pa.Table:
 
 
 def find_stragglers(events: pa.Table, metadata: Metadata) -> list[Finding]:
-    return stragglers(list(rank_times(events)), hosts(metadata))
+    rank = numbers(events, "rank")
+    return stragglers(list(rank_times(events)), hosts(metadata)) if (rank != rank[:1]).any() else []
 
 
 def hosts(metadata: Metadata) -> dict[int, str]:

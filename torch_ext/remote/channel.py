@@ -13,6 +13,7 @@ from .protocol import CallError, Status
 
 _WINDOW_BYTES = 2**24
 _FRAME_BYTES = 2**20
+_SETTINGS = b"\4"  # the type of a server's first frame, in its fourth byte
 
 
 class Channel:
@@ -21,6 +22,7 @@ class Channel:
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._socket = sockets.connected(socket.create_connection((host, port), timeout_s))
+        self._greeting = b""
         self._http = h2.connection.H2Connection()
         self._http.initiate_connection()
         self._http.update_settings(
@@ -76,8 +78,9 @@ class Channel:
         data = self._socket.recv(_FRAME_BYTES)
         if not data:
             raise ConnectionError("the server closed the connection")
-        if data.startswith(b"HTTP/1.") and self._http.highest_outbound_stream_id == 1:
-            raise CallError(Status.UNKNOWN, "this is a web server, not a profiler server")
+        self._greeting += data[: 4 - len(self._greeting)]
+        if self._greeting[3:] not in (b"", _SETTINGS):
+            raise CallError(Status.UNKNOWN, "this is not a profiler server: it does not speak HTTP/2")
         return self._http.receive_data(data)
 
 

@@ -3,10 +3,11 @@
 import json
 import re
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 # It takes "a:b" for an op, "train..." and "test..." for steps, and the rest for input, copies or overhead.
-_MEANINGFUL = re.compile(
-    r"[^:]*:(?!:)|train|test|TraceContext|Eager|FunctionRun|Memory(A|Dea)llocation$|(?i:iterator|memcpy)"
-)
+_MEANINGFUL = r"^([^:]*:([^:]|$)|train|test|TraceContext|Eager|FunctionRun|Memory(A|Dea)llocation$|(?i:iterator|memcpy))"
 _OP_TYPE = re.compile(r"[A-Z_]\w*|[a-z_][a-z0-9_]*", re.ASCII)
 _XPROF_STATS = (
     "group_id",
@@ -22,9 +23,12 @@ _OUR_STATS = ("module", "op", "device", "shapes", "dtypes", "stack", "flops", "l
 _STATS_IN_USE = frozenset(_XPROF_STATS + _OUR_STATS)
 
 
-def event_name(name: str) -> tuple[str, str]:
-    """The name that XProf's analyses see, and the one it displays if that differs."""
-    return (f"torch::{name}", name) if _MEANINGFUL.match(name) else (name, "")
+def event_names(names: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The names that XProf's analyses see, and those that it displays where they differ."""
+    differs = pc.match_substring_regex(names, _MEANINGFUL)
+    return pc.if_else(differs, pc.binary_join_element_wise("torch::", names, ""), names), pc.if_else(
+        differs, names, None
+    )
 
 
 def framework_op(name: str, module: str | None, is_backward: bool) -> str:

@@ -15,14 +15,22 @@ _BATCH_ROWS = 16_384
 class Plane:
     def __init__(self, number: int, name: str) -> None:
         self._head = wire.integer(1, number) + wire.string(2, name)
-        self._event_ids: dict[tuple[str, str], int] = {}
+        self._event_count = 0
         # A plane that knows this stat counts as grouped, and XProf then keeps our steps as they are.
         self._stat_ids = {"group_id": 1}
-        self._lines: list[Chunk] = []
+        self._body: list[Chunk] = []
 
-    def event_name(self, name: str, display_name: str = "") -> bytes:
-        """The field that names an event."""
-        return wire.integer(1, self._event_ids.setdefault((name, display_name), len(self._event_ids) + 1))
+    def event_names(self, names: pa.Array, shown: pa.Array | None = None) -> pa.Array:
+        """Enters names, with what to display in place of some. Gives the field by which an event takes each."""
+        ids = wire.integers(1, np.arange(len(names)) + self._event_count + 1)
+        self._event_count += len(names)
+        if len(names):
+            texts = [wire.strings(2, names), *([] if shown is None else [wire.strings(4, shown)])]
+            self._body.append(_entries(4, ids, texts))
+        return ids
+
+    def event_name(self, name: str) -> bytes:
+        return bytes(self.event_names(pa.array([name]))[0].as_py())
 
     def stat(self, name: str, value: object) -> bytes:
         """A stat of an event. Text is stored once, in the table of stat names."""
@@ -37,22 +45,20 @@ class Plane:
     def add_own_stat(self, name: str, value: int) -> None:
         self._head += wire.message(6, self._stat_key(name) + wire.integer(3, value))
 
-    def number_stat(self, name: str, values: np.ndarray, valid: np.ndarray) -> Piece:
+    def numbers(self, name: str, values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
+        """A stat for each value."""
         key = self._stat_key(name) + wire.varint(4 << 3)
-        return lambda rows: wire.varints(
-            lambda width: wire.opening(4, len(key) + width) + key, values[rows], valid[rows]
-        )
+        return wire.varints(lambda width: wire.opening(4, len(key) + width) + key, values, valid)
+
+    def texts(self, name: str, values: pa.Array) -> pa.Array:
+        """A stat for each value, for text that seldom repeats."""
+        return wire.messages(4, [self._stat_key(name), wire.strings(5, values)], keep_nulls=True)
+
+    def number_stat(self, name: str, values: np.ndarray, valid: np.ndarray) -> Piece:
+        return lambda rows: self.numbers(name, values[rows], valid[rows])
 
     def text_stat(self, name: str, values: pa.Array) -> Piece:
-        """For text that seldom repeats."""
-        key = self._stat_key(name)
-
-        def piece(rows: Rows) -> pa.Array:
-            chosen = values[rows] if isinstance(rows, slice) else values.take(rows)
-            value = wire.messages(5, [chosen.cast(pa.large_binary())], keep_nulls=True)
-            return wire.messages(4, [key, value], keep_nulls=True)
-
-        return piece
+        return lambda rows: self.texts(name, values[rows] if isinstance(rows, slice) else values.take(rows))
 
     def add_lines(
         self, lines: Sequence[tuple[int, str, int]], rows: np.ndarray, pieces: Sequence[Piece]
@@ -65,17 +71,14 @@ class Plane:
         first = 0
         for number, name, count in lines:
             body = map(wire.contents, events.slice(first, count).chunks)
-            self._lines += wire.enclosed(3, [wire.integer(1, number) + wire.string(2, name), *body])
+            self._body += wire.enclosed(3, [wire.integer(1, number) + wire.string(2, name), *body])
             first += count
 
     def encode(self) -> list[Chunk]:
         """The plane as a field of an XSpace."""
-        entries = [
-            _entry(4, number, wire.string(2, name) + (wire.string(4, shown) if shown else b""))
-            for (name, shown), number in self._event_ids.items()
-        ]
-        entries += [_entry(5, number, wire.string(2, name)) for name, number in self._stat_ids.items()]
-        return wire.enclosed(1, [self._head, *self._lines, b"".join(entries)])
+        names = pa.array([name.encode(errors="backslashreplace") for name in self._stat_ids])
+        stat_names = _entries(5, wire.integers(1, np.arange(len(names)) + 1), [wire.strings(2, names)])
+        return wire.enclosed(1, [self._head, *self._body, stat_names])
 
     def _stat_id(self, name: str) -> int:
         return self._stat_ids.setdefault(name, len(self._stat_ids) + 1)
@@ -84,9 +87,9 @@ class Plane:
         return wire.integer(1, self._stat_id(name))
 
 
-def _entry(field: int, number: int, body: bytes) -> bytes:
-    key = wire.integer(1, number)
-    return wire.message(field, key + wire.message(2, key + body))
+def _entries(field: int, ids: pa.Array, fields: Sequence[pa.Array]) -> memoryview:
+    """A map from ids to messages that begin with their id."""
+    return wire.contents(wire.messages(field, [ids, wire.messages(2, [ids, *fields])]))
 
 
 def _as_slice(rows: np.ndarray) -> Rows:

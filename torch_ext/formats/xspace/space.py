@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...analysis.memory import histories
 from ...events import schema
@@ -97,7 +98,12 @@ class _Space:
         for number, (row, count) in enumerate(zip(rows[examples], np.bincount(line).tolist(), strict=True)):
             name = self._metadata.threads.get(int(thread[row])) or f"{word} {thread[row]}"
             lines.append((number + 1, f"{name} (overlapping)" if lane[row] else name, count))
-        pieces = [self._heads(plane, rows), *self._timing(plane), *self._details(plane)]
+        pieces = [
+            self._heads(plane, rows),
+            *self._timing(plane),
+            *self._step_marks(plane),
+            *self._details(plane),
+        ]
         if len(lines) > 1:
             rows = rows[np.argsort(line.astype(np.min_scalar_type(len(lines))), kind="stable")]
         plane.add_lines(lines, rows, pieces)
@@ -111,23 +117,16 @@ class _Space:
         return wire.looked_up(codes, [encode(row) for row in rows[examples].tolist()])
 
     def _heads(self, plane: Plane, rows: np.ndarray) -> Piece:
-        step = np.zeros(len(self._events), np.int32)
-        step[self._steps] = np.arange(1, len(self._steps) + 1)
-
         def encode(row: int) -> bytes:
             name, module = str(self._name.at(row)), self._module.at(row)
             stats: dict[str, object] = {"module": module} if module else {}
             if self._kind.at(row) == "op":
                 stats["tf_op"] = names.framework_op(name, module, self._backward[row])
-            elif step[row]:
-                number = int(self._numbers[step[row] - 1])
-                label = name if name.endswith(f"#{number}") else f"{name} {number}"
-                stats |= {"_r": 1, "step_num": number, "step_name": label}
             if name.startswith("enumerate(DataLoader)"):
                 stats["_ipl_stage_name"] = "DataLoader"
             return plane.event_name(*names.event_name(name)) + _stats(plane, stats)
 
-        keys = [self._kind.codes, self._name.codes, self._module.codes, self._backward.view(np.int8), step]
+        keys = [self._kind.codes, self._name.codes, self._module.codes, self._backward.view(np.int8)]
         return self._by_group(rows, keys, encode)
 
     def _timing(self, plane: Plane) -> list[Piece]:
@@ -144,8 +143,24 @@ class _Space:
             return []
         # The memory view shows a group's id as the step, so the id is its number where that can be.
         usable = (np.diff(self._numbers, prepend=-1) > 0).all() and self._numbers[-1] < 2**31
-        ids = self._numbers.tolist() if usable else range(len(self._steps))
-        return [wire.looked_up(self._step_of, [plane.stat("group_id", number) for number in ids])]
+        ids = self._numbers if usable else np.arange(len(self._steps))
+        return [wire.looked_up(self._step_of, plane.numbers("group_id", ids))]
+
+    def _step_marks(self, plane: Plane) -> list[Piece]:
+        if len(self._steps) == 0:
+            return []
+        name, number = self._name.take(self._steps), pa.array(self._numbers).cast(pa.string())
+        shown = name.to_arrow().cast(pa.string())
+        is_numbered = pc.match_substring_regex(shown, r"#\d+$")
+        label = pc.if_else(is_numbered, shown, pc.binary_join_element_wise(shown, number, " "))
+        stats = [
+            plane.stat("_r", 1),
+            plane.numbers("step_num", self._numbers),
+            plane.texts("step_name", label),
+        ]
+        place = np.full(len(self._events), -1, np.int32)
+        place[self._steps] = np.arange(len(self._steps))
+        return [wire.looked_up(place, wire.joined(stats))]
 
     def _details(self, plane: Plane) -> list[Piece]:
         events, pieces = self._events, []

@@ -15,10 +15,13 @@ Rows = slice | np.ndarray
 # Gives the encoded field of each of some rows. Null adds nothing.
 Piece = Callable[[Rows], pa.Array]
 
+_ONE_BYTE = [bytes([value]) for value in range(0x80)]
 _NOTHING = pa.scalar(b"", pa.large_binary())
 
 
 def varint(value: int) -> bytes:
+    if 0 <= value <= 0x7F:
+        return _ONE_BYTE[value]
     value &= 2**64 - 1
     encoded = bytearray()
     while value > 0x7F:
@@ -52,9 +55,9 @@ def enclosed(field: int, body: Sequence[Chunk]) -> list[Chunk]:
     return [opening(field, sum(map(len, body))), *body]
 
 
-def looked_up(codes: np.ndarray, encoded: Sequence[bytes]) -> Piece:
+def looked_up(codes: np.ndarray, encoded: Sequence[bytes] | pa.Array) -> Piece:
     """A field that takes one of a few values. Code -1 leaves it out."""
-    values = pa.array([b"", *encoded], pa.large_binary())
+    values = pa.concat_arrays([pa.array([b""], pa.large_binary()), pa.array(encoded, pa.large_binary())])
     return lambda rows: values.take(codes[rows] + 1)
 
 
@@ -75,13 +78,25 @@ def varints(prefix: Callable[[int], bytes], values: np.ndarray, valid: np.ndarra
     return pa.Array.from_buffers(pa.large_binary(), len(rest), buffers)
 
 
+def integers(field: int, values: np.ndarray) -> pa.Array:
+    return varints(lambda _: varint(field << 3), values)
+
+
+def strings(field: int, values: pa.Array) -> pa.Array:
+    return messages(field, [values.cast(pa.large_binary())], keep_nulls=True)
+
+
 def messages(field: int, parts: Sequence[pa.Array | bytes], keep_nulls: bool = False) -> pa.Array:
     """A message for each row, of its parts. With ``keep_nulls``, a null part leaves the message out."""
     sizes = sum(len(part) if isinstance(part, bytes) else _sizes(part) for part in parts)
     openings = varints(lambda _: varint(field << 3 | 2), np.asarray(sizes))
+    return joined([openings, *parts], keep_nulls)
+
+
+def joined(parts: Sequence[pa.Array | bytes], keep_nulls: bool = False) -> pa.Array:
     columns = [pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part for part in parts]
     handling = "emit_null" if keep_nulls else "replace"
-    return pc.binary_join_element_wise(openings, *columns, _NOTHING, null_handling=handling)
+    return pc.binary_join_element_wise(*columns, _NOTHING, null_handling=handling)
 
 
 def contents(array: pa.Array) -> memoryview:
