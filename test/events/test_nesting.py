@@ -1,0 +1,53 @@
+import itertools
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_well_nested, constructed, values
+
+from torch_ext.events.columns import group
+
+spans = st.lists(
+    st.tuples(st.integers(0, 30), st.integers(0, 20), st.integers(0, 2), st.sampled_from(["op", "annotation"])),
+    max_size=25,
+)
+
+
+def crosses(one, other):
+    return one["start_ns"] < other["start_ns"] < end(one) < end(other)
+
+
+def end(row):
+    return row["start_ns"] + row["duration_ns"]
+
+
+@given(spans, st.sampled_from([1, 2**55]))
+def test_any_spans_nest_as_a_plain_search_says(spans, scale):
+    prof = constructed(
+        [(str(n), s * scale, d * scale, {"thread": t, "kind": k}) for n, (s, d, t, k) in enumerate(spans)]
+    )
+    events = prof.events.to_pylist()
+    assert sorted((int(e["name"]), e["start_ns"], e["duration_ns"]) for e in events) == [
+        (n, s * scale, d * scale) for n, (s, d, _, _) in enumerate(spans)
+    ]
+    assert_well_nested(prof)
+    for place, row in enumerate(events):
+        track = [(n, e) for n, e in enumerate(events) if (e["thread"], e["lane"]) == (row["thread"], row["lane"])]
+        assert not any(crosses(row, other) for _, other in track)
+        around = [n for n, e in track if n < place and e["start_ns"] <= row["start_ns"] < end(e)]
+        assert row["parent"] == max(around, default=None)
+        if row["lane"]:
+            neighbours = [e for e in events if e["thread"] == row["thread"]]
+            assert any(crosses(row, e) or crosses(e, row) for e in neighbours)
+
+
+def test_an_annotation_makes_way_for_an_op():
+    prof = constructed([("a", 0, 15, {"kind": "annotation"}), ("op", 10, 20), ("b", 25, 20, {"kind": "annotation"})])
+    assert values(prof, "lane") == [1, 0, 1]
+
+
+@given(st.lists(st.tuples(st.sampled_from([-(2**62), -1, 0, 5, 2**62]), st.integers(-3, 3)), min_size=1))
+def test_groups_are_the_distinct_combinations(keys):
+    groups, examples = group(*(np.array(key) for key in zip(*keys, strict=True)))
+    assert [keys[examples[number]] for number in groups] == keys
+    assert all(keys[a] != keys[b] for a, b in itertools.combinations(examples, 2))

@@ -1,0 +1,92 @@
+import warnings
+
+import pytest
+import torch
+from support import ALL_OPTIONS, Net, rows, values
+from torch._dynamo.testing import CompileCounter
+
+import torch_ext
+
+X = torch.ones(4, 8)
+
+
+class Annotated(Net):
+    def forward(self, x):
+        with torch_ext.annotate("inner", size=3):
+            return self.helper(super().forward(x))
+
+    @torch_ext.annotate("helper")
+    def helper(self, x):
+        return x.cos()
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("compiled_during_capture", [False, True])
+def test_no_graph_break_recompilation_or_warning(compiled_during_capture):
+    counter, model = CompileCounter(), Annotated()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    if not compiled_during_capture:
+        compiled(X)
+    with warnings.catch_warnings(), torch_ext.profile(**ALL_OPTIONS) as prof:
+        warnings.simplefilter("error", UserWarning)
+        results = [compiled(X), compiled(X)]
+    assert all(torch.equal(result, model(X)) for result in [*results, compiled(X)])
+    assert counter.frame_count == 1
+    assert len([name for name in values(prof, "name") if name.startswith("Torch-Compiled Region")]) == 2
+    assert len(rows(prof, name="torch.compile")) == compiled_during_capture
+
+
+def test_an_annotation_around_a_graph_break_adds_none():
+    def plain(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    def annotated(x):
+        with torch_ext.annotate("around"):
+            y = x.sin()
+            torch._dynamo.graph_break()
+            return y.cos()
+
+    counts = []
+    for function in (plain, annotated, torch_ext.annotate("decorated")(plain)):
+        torch.compiler.reset()
+        counter = CompileCounter()
+        compiled = torch.compile(function, backend=counter)
+        compiled(X)
+        with torch_ext.profile() as prof:
+            compiled(X)
+        assert not rows(prof, unfinished=True)
+        counts.append((counter.frame_count, counter.op_count))
+    assert counts == [(2, 2)] * 3
+
+
+def test_modules_called_from_a_frame_that_the_compiler_gave_up_on():
+    def run(model, x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = model(x)
+        return x
+
+    counter, model = CompileCounter(), Net().blocks[0]
+    compiled = torch.compile(run, backend=counter)
+    compiled(model, X)
+    before = counter.frame_count
+    with torch_ext.profile() as prof:
+        compiled(model, X)
+    assert counter.frame_count == before
+    assert values(prof, "module", name="aten::tanh") == ["Sequential.1"] * 2
+
+
+def test_compilation_shows_when_the_compiler_is_first_imported_during_the_capture(run_python):
+    run_python("""
+        import sys, torch, torch_ext
+        with torch_ext.profile() as prof:
+            assert "torch._dynamo" not in sys.modules
+            torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(1))
+        assert "torch.compile" in prof.events["name"].to_pylist()
+    """)

@@ -1,0 +1,169 @@
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from support import ALL_OPTIONS, Net, assert_well_nested, rows, totals, values
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torch_ext
+
+LINEARS = ["Net.stem", "Net.blocks.0.0", "Net.blocks.1.0", "Net.head"]
+X = torch.ones(4, 8)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_forward_and_backward_are_charged_to_their_module(device):
+    model, x = Net().to(device), X.to(device)
+    with torch_ext.profile() as prof:
+        model(x).sum().backward()
+    assert values(prof, "module", name="aten::linear") == LINEARS
+    assert values(prof, "module", name="aten::sin") == values(prof, "module", name="SinBackward0") == ["Net"]
+    assert values(prof, "module", name="aten::tanh_backward") == ["Net.blocks.1.1", "Net.blocks.0.1"]
+    assert sorted(values(prof, "module", name="torch::autograd::AccumulateGrad")) == sorted(LINEARS * 2)
+    assert values(prof, "module", name="SumBackward0") == [None]
+    tree = totals(prof, "module")
+    for path, node in tree.items():
+        children = [child for name, child in tree.items() if name.rpartition(".")[0] == path]
+        assert node["total_ns"] == node["self_ns"] + sum(child["total_ns"] for child in children)
+        assert node["total_ns"] == node["forward_ns"] + node["backward_ns"] and node["backward_ns"] > 0
+    assert (tree["Net.blocks"]["calls"], tree["Net.blocks.0"]["calls"]) == (0, 1)
+
+
+def test_a_shared_module_has_its_first_path_and_twin_models_stay_apart():
+    shared = nn.Linear(8, 8)
+    model, twin = nn.Sequential(shared, shared), nn.Sequential(nn.Linear(8, 8), shared)
+    with torch_ext.profile() as prof:
+        model(X), twin(X)
+    assert values(prof, "module", name="aten::linear") == [*["Sequential.0"] * 2, "Sequential#2.0", "Sequential.0"]
+
+
+def test_a_part_called_alone_has_its_path_in_the_model():
+    model = Net()
+    for run in (lambda: (model.blocks[0](X), model(X)), lambda: (model.forward(X), model.blocks[0](X))):
+        with torch_ext.profile() as prof:
+            run()
+        assert sorted(values(prof, "module", name="aten::linear")) == sorted([*LINEARS, "Net.blocks.0.0"])
+
+
+def test_paths_are_resolved_once(monkeypatch):
+    model, walks, named_modules = Net(), [], nn.Module.named_modules
+
+    def counting(self, *args, **kwargs):
+        walks.append(self)
+        return named_modules(self, *args, **kwargs)
+
+    monkeypatch.setattr(nn.Module, "named_modules", counting)
+    with torch_ext.profile():
+        for _ in range(5):
+            model(X)
+    assert walks.count(model) == 1
+
+
+def test_classes_and_children_made_during_the_capture():
+    with torch_ext.profile() as prof:
+
+        class Late(nn.Module):
+            def forward(self, x):
+                self.child = nn.Tanh()
+                return self.child(x.cos())
+
+        Late()(X)
+    assert values(prof, "module", name="aten::cos") + values(prof, "module", name="aten::tanh") == ["Late", "Late.child"]
+    assert "__init_subclass__" not in vars(nn.Module)
+
+
+def test_ddp(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(Net())
+        with torch_ext.profile() as prof:
+            model(X).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    paths = [path.replace("Net", "DistributedDataParallel.module") for path in LINEARS]
+    assert values(prof, "module", name="aten::linear") == values(prof, "module", name="AddmmBackward0")[::-1] == paths
+    assert prof.metadata["rank"] == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_charges_the_second_forward_to_backward(reentrant):
+    class Saver(Net):
+        def forward(self, x):
+            return self.head(checkpoint(self.blocks[0], self.stem(x), use_reentrant=reentrant))
+
+    with torch_ext.profile() as prof:
+        Saver()(X).sum().backward()
+    assert [(r["module"], r["phase"]) for r in rows(prof, name="aten::tanh")] == [
+        ("Saver.blocks.0.1", "forward"),
+        ("Saver.blocks.0.1", "backward"),
+    ]
+    assert values(prof, "module", name="AddmmBackward0") == ["Saver.head", "Saver.blocks.0.0", "Saver.stem"]
+
+
+def test_a_forward_that_raises_leaves_no_module_open():
+    model = Net()
+    with torch_ext.profile() as prof:
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            model(torch.ones(1, 3))
+        X.cos()
+    assert values(prof, "module", name="aten::cos") == [None]
+    assert values(prof, "unfinished", kind="module") == [False, False]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)], ids=["script", "trace"])
+@pytest.mark.parametrize("warm_up", [0, 3])
+def test_torchscript(convert, warm_up):
+    model = convert(Net())
+    for _ in range(warm_up):
+        model(X).sum().backward()
+    with torch_ext.profile() as prof:
+        model(X).sum().backward()
+    assert values(prof, "module", name="aten::linear") == LINEARS
+    assert values(prof, "module", name="aten::sin") == ["Net"]
+    assert all(row["module"] for row in rows(prof, name="aten::mm"))
+
+
+@pytest.mark.parametrize("from_side_thread", [False, True])
+def test_a_capture_that_starts_in_mid_forward(from_side_thread):
+    prof = torch_ext.profile()
+
+    class Starter(nn.Module):
+        def forward(self, x):
+            side = threading.Thread(target=prof.start)
+            (side.start(), side.join()) if from_side_thread else prof.start()
+            return x.exp()
+
+    model = Net()
+    model.stem = nn.Sequential(nn.Linear(8, 8), Starter())
+    model(X).cos().sum().backward()
+    prof.stop()
+    assert values(prof, "module", name="aten::exp") == values(prof, "module", name="ExpBackward0") == ["Net.stem.1"]
+    assert values(prof, "module", name="aten::sin", phase="forward") == ["Net"]
+    assert values(prof, "module", name="aten::linear") == LINEARS[1:]
+    assert values(prof, "module", name="aten::cos", phase="forward") == [None]
+    assert values(prof, "name", kind="module", cut=True) == ["Net", "Net.stem", "Net.stem.1"]
+    assert_well_nested(prof)
+
+
+def test_profiling_keeps_no_tensor_module_or_frame_alive():
+    class Local:
+        pass
+
+    def work():
+        model, x, local = Net(), torch.ones(4, 8), Local()
+        with torch_ext.annotate("a", x=x):
+            y = model(x)
+        y.sum().backward()
+        return [weakref.ref(thing) for thing in (model, model.head, model.head.weight, x, y, local)]
+
+    work()
+    gc.disable()
+    try:
+        with torch_ext.profile(**ALL_OPTIONS):
+            assert [ref() for ref in work()] == [None] * 6
+    finally:
+        gc.enable()
