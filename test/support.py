@@ -44,7 +44,9 @@ def trainer(device="cpu"):
 
 def rows(profile, **wanted):
     """The events as dictionaries, with the given values."""
-    return [row for row in profile.events.to_pylist() if all(row[key] == value for key, value in wanted.items())]
+    return [
+        row for row in profile.events.to_pylist() if all(row[key] == value for key, value in wanted.items())
+    ]
 
 
 def values(profile, column, **wanted):
@@ -58,7 +60,9 @@ def totals(profile, by="op"):
 
 def constructed(events, options=OPTIONS):
     """A profile of (name, start, duration) or (name, start, duration, {column: value}) tuples."""
-    full = [{"kind": "op", "name": e[0], "start_ns": e[1], "duration_ns": e[2], **dict(*e[3:])} for e in events]
+    full = [
+        {"kind": "op", "name": e[0], "start_ns": e[1], "duration_ns": e[2], **dict(*e[3:])} for e in events
+    ]
     names = dict.fromkeys(["kind", "name", "start_ns", "duration_ns", *(key for row in full for key in row)])
     table = pa.table({name: [row.get(name) for row in full] for name in names})
     return torch_ext.Profile._from_rows(table, Metadata(options=list(options)))
@@ -72,7 +76,9 @@ def torch_profiler_counts(work, path, category="cpu_op"):
 
 
 def assert_well_nested(profile):
-    events = profile.events.select(["start_ns", "duration_ns", "self_ns", "parent", "thread", "lane"]).to_pylist()
+    events = profile.events.select(
+        ["start_ns", "duration_ns", "self_ns", "parent", "thread", "lane"]
+    ).to_pylist()
     for row in events:
         assert row["self_ns"] >= 0
         if row["parent"] is not None:
@@ -80,4 +86,6 @@ def assert_well_nested(profile):
             assert (parent["thread"], parent["lane"]) == (row["thread"], row["lane"])
             assert parent["start_ns"] <= row["start_ns"]
             assert row["start_ns"] + row["duration_ns"] <= parent["start_ns"] + parent["duration_ns"]
-    assert sum(row["self_ns"] for row in events) == sum(r["duration_ns"] for r in events if r["parent"] is None)
+    assert sum(row["self_ns"] for row in events) == sum(
+        r["duration_ns"] for r in events if r["parent"] is None
+    )

@@ -1,6 +1,7 @@
 """Profile: a thin face over the events, their analysis and the file formats."""
 
 import html
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,10 +109,16 @@ class Profile:
         return memory.peaks(self._events)
 
     def save(self, path: PathLike) -> None:
-        """Writes one Parquet file, atomically. :func:`load` reads it back."""
-        from .formats import parquet
+        """Writes one Parquet file, atomically. :func:`load` reads it back.
+
+        Given a folder, it names the file by host, rank and time, so that ranks can share one.
+        """
+        from .formats import logdir, parquet
 
         events = self._events
+        if os.path.isdir(os.path.expanduser(path)) or os.fspath(path).endswith("/"):
+            logdir.save_in_folder(events, self._metadata, path)
+            return
         with atomic_write(path) as file:
             parquet.write_profile(events, self._metadata, file)
 

@@ -5,6 +5,8 @@
 
 #include "probes/python.h"
 
+#include <ATen/SequenceNumber.h>
+
 #include <string_view>
 #include <utility>
 
@@ -41,9 +43,12 @@ class ModuleSpan {
     Writer writer;
     if (!writer) return;
     const NameId name = writer.names().intern(path, Priority::kHigh);
+    // A backward node that no op made, such as a fused TorchScript graph's, falls to the module.
+    const uint32_t next_node = at::sequence_number::peek();
     serial_ = writer.serial();
     outer_ = std::exchange(writer.log().module, name);
-    writer.log().begin({.name = name, .module = name, .tag = kModule}, reinterpret_cast<uintptr_t>(this));
+    writer.log().begin({.name = name, .module = name, .tag = kModule, .number = next_node},
+                       reinterpret_cast<uintptr_t>(this));
   }
 
   ~ModuleSpan() {

@@ -98,7 +98,7 @@ Context on_begin_with_options(const at::RecordFunction& op) {
   Writer writer;
   if (!writer) return nullptr;
   Record record = describe(op, name, writer);
-  if (probes.stacks && record.tag == kOp && !inside_op(writer.log()))
+  if (probes.stacks && record.tag != kBackwardNode && !inside_op(writer.log()))
     record.stack = python_stack(writer.names());
   if (record.tag != kAnnotation) {
     const inputs::Detail detail(name, op.inputs(), probes.shapes || (on_mps && probes.device_shapes), on_mps);

@@ -6,7 +6,7 @@
 
 #include "probes/python.h"
 
-#include <array>
+#include <algorithm>
 
 #include "probes/probes.h"
 
@@ -117,6 +117,11 @@ NameId python_stack(NameTable& names) {
     const auto mark = [](PyObject* string) { return reinterpret_cast<PyASCIIObject*>(string)->hash; };
     hash.add(reinterpret_cast<uintptr_t>(code) ^ static_cast<uint64_t>(offset) << 47);
     hash.add(mark(code->co_name) + 3 * mark(code->co_filename) + code->co_firstlineno);
+    if (!(code->co_flags & CO_OPTIMIZED)) {  // what exec() runs is all "<module>", from line 1
+      const size_t size = PyBytes_GET_SIZE(code->co_linetable);
+      hash.add({PyBytes_AS_STRING(code->co_linetable), std::min<size_t>(size, 32)});
+      hash.add(size);
+    }
     return ++depth < kDeepest;
   });
   return depth ? names.intern(hash, Priority::kLow, [thread] { return stack_text(thread); }) : kNoName;

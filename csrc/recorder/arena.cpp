@@ -129,6 +129,7 @@ std::unique_ptr<Mapping> Arena::finish_copy(Copy copy) {
 
 std::unique_ptr<Mapping> Arena::close() {
   stamp_stop(header());
+  memory_->trim();
   return std::move(memory_);
 }
 

@@ -17,9 +17,13 @@ namespace {
 constexpr size_t kSegmentBytes = 8 * kChunkBytes;
 static_assert(kSegmentBytes % 65536 == 0);
 
+size_t whole_segments(size_t bytes) {
+  return (bytes + kSegmentBytes - 1) / kSegmentBytes * kSegmentBytes;
+}
+
 }  // namespace
 
-Mapping::Mapping(size_t size, int spool_fd) : size_((size / kSegmentBytes + 1) * kSegmentBytes) {
+Mapping::Mapping(size_t size, int spool_fd) : size_(whole_segments(size)) {
   void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), "cannot reserve address space; lower max_bytes");
@@ -40,6 +44,11 @@ void Mapping::prepare(size_t end) {
   madvise(data_ + prepared_, end - prepared_, MADV_POPULATE_WRITE);
 #endif
   prepared_ = end;
+}
+
+void Mapping::trim() {
+  const size_t kept = whole_segments(prepared_);
+  if (kept < size_ && munmap(data_ + kept, size_ - kept) == 0) size_ = kept;
 }
 
 void Mapping::extend_spool() {

@@ -18,6 +18,9 @@ class Mapping {
   // Makes the bytes up to `end` safe to write, which in a file mapping they are not until the file has them.
   void prepare(size_t end);
 
+  // Gives back the address space that was never prepared.
+  void trim();
+
   size_t spooled_bytes() const { return spooled_; }
   int spool_errno() const { return spool_errno_; }
 

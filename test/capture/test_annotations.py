@@ -28,11 +28,11 @@ def test_attributes_are_json_and_hold_no_tensor():
         def __str__(self):
             raise ValueError
 
-    attributes = {"name": "x", "n": np.int64(3), "t": torch.ones(2), "inf": float("inf"), "u": Unprintable()}
+    attributes = {"text": "x", "n": np.int64(3), "t": torch.ones(2), "inf": float("inf"), "u": Unprintable()}
     with torch_ext.profile() as prof, torch_ext.annotate("a", **attributes):
         pass
     assert json.loads(values(prof, "attributes")[0]) == {
-        "name": "x",
+        "text": "x",
         "n": 3,
         "t": "Tensor([2], torch.float32)",
         "inf": "inf",

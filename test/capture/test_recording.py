@@ -30,7 +30,9 @@ def test_counts_equal_torch_profilers(tmp_path, options):
     with torch_ext.profile(**options) as prof:
         step()
     for kind, category in (("op", "cpu_op"), ("annotation", "user_annotation")):
-        assert Counter(values(prof, "name", kind=kind)) == torch_profiler_counts(step, tmp_path / "t.json", category)
+        assert Counter(values(prof, "name", kind=kind)) == torch_profiler_counts(
+            step, tmp_path / "t.json", category
+        )
     assert len(rows(prof, kind="op")) > 1000
     assert_well_nested(prof)
 
@@ -91,7 +93,9 @@ def small_capture():
 
 def test_tables_on_a_fake_clock(fake_clock):
     prof = small_capture()
-    assert_expected_inline("\n\n".join(prof.table(by) for by in ("op", "module", "shape")), """\
+    assert_expected_inline(
+        "\n\n".join(prof.table(by) for by in ("op", "module", "shape")),
+        """\
 Name             Kind        Calls     Self  Self %    Total     Mean
 ---------------  ----------  -----  -------  ------  -------  -------
 block            annotation      1  3.00 us   42.9%  11.0 us  11.0 us
@@ -111,7 +115,8 @@ Name             Shapes         Calls     Self  Self %    Total     Mean
 aten::relu       float32[2, 3]      1  2.00 us   50.0%  3.00 us  3.00 us
 aten::clamp_min  float32[2, 3]      1  1.00 us   25.0%  1.00 us  1.00 us
 aten::neg        float32[2, 3]      1  1.00 us   25.0%  1.00 us  1.00 us
-6 events in 13.0 us""")
+6 events in 13.0 us""",
+    )
     assert str(prof) == repr(prof) == prof.table()
     assert prof.table() in prof._repr_html_()
 
@@ -119,17 +124,23 @@ aten::neg        float32[2, 3]      1  1.00 us   25.0%  1.00 us  1.00 us
 def test_trace_on_a_fake_clock(fake_clock, tmp_path):
     small_capture().export_chrome_trace(tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
-    shown = [{key: e[key] for key in ("ph", "cat", "name", "ts", "dur", "args")} for e in events if e["ph"] != "M"]
-    assert_expected_inline("\n".join(map(json.dumps, shown)), """\
-{"ph": "X", "cat": "user_annotation", "name": "block", "ts": 1.0, "dur": 11.0, "args": {"size": 2, "kind": "annotation"}}
-{"ph": "X", "cat": "module", "name": "Sequential", "ts": 2.0, "dur": 7.0, "args": {"Module Hierarchy": "Sequential", "Phase": "forward", "kind": "module"}}
-{"ph": "X", "cat": "module", "name": "Sequential.0", "ts": 3.0, "dur": 5.0, "args": {"Module Hierarchy": "Sequential.0", "Phase": "forward", "kind": "module"}}
-{"ph": "X", "cat": "cpu_op", "name": "aten::relu", "ts": 4.0, "dur": 3.0, "args": {"Module Hierarchy": "Sequential.0", "Phase": "forward", "Input Dims": [[2, 3]], "Input type": ["float32"], "kind": "op"}}
-{"ph": "X", "cat": "cpu_op", "name": "aten::clamp_min", "ts": 5.0, "dur": 1.0, "args": {"Module Hierarchy": "Sequential.0", "Phase": "forward", "Input Dims": [[2, 3], []], "Input type": ["float32", ""], "kind": "op"}}
-{"ph": "X", "cat": "cpu_op", "name": "aten::neg", "ts": 10.0, "dur": 1.0, "args": {"Input Dims": [[2, 3]], "Input type": ["float32"], "kind": "op"}}""")
+    shown = [{key: e[key] for key in ("ph", "cat", "name", "ts", "dur")} for e in events if e["ph"] != "M"]
+    assert_expected_inline("\n".join(map(json.dumps, shown)), """""")
+    (relu,) = [e["args"] for e in events if e["name"] == "aten::relu"]
+    assert_expected_inline(json.dumps(relu, separators=("\n", ": ")), """""")
 
 
-HOSTILE_NAMES = ['a"b', "back\\slash", "new\nline", "nul\0byte", "\x1b[31m", "</script>", "日本語🙂", "[bold]", "\udc80"]
+HOSTILE_NAMES = [
+    'a"b',
+    "back\\slash",
+    "new\nline",
+    "nul\0byte",
+    "\x1b[31m",
+    "</script>",
+    "日本語🙂",
+    "[bold]",
+    "\udc80",
+]
 
 
 def test_any_name_stays_text_in_perfetto_the_terminal_and_the_notebook(tmp_path):

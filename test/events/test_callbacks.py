@@ -66,7 +66,11 @@ def test_the_capture_survives_a_warning_made_an_error_and_ctrl_c():
         raise KeyboardInterrupt
 
     for callback, error in ((raises, RuntimeWarning), (interrupted, KeyboardInterrupt)):
-        with warnings.catch_warnings(), pytest.raises(error), torch_ext.profile(post_process=[callback]) as prof:
+        with (
+            warnings.catch_warnings(),
+            pytest.raises(error),
+            torch_ext.profile(post_process=[callback]) as prof,
+        ):
             warnings.simplefilter("error")
             torch.ones(1)
         assert "aten::ones" in prof.table()

@@ -8,7 +8,9 @@ from support import assert_well_nested, constructed, values
 from torch_ext.events.columns import group
 
 spans = st.lists(
-    st.tuples(st.integers(0, 30), st.integers(0, 20), st.integers(0, 2), st.sampled_from(["op", "annotation"])),
+    st.tuples(
+        st.integers(0, 30), st.integers(0, 20), st.integers(0, 2), st.sampled_from(["op", "annotation"])
+    ),
     max_size=25,
 )
 
@@ -32,7 +34,9 @@ def test_any_spans_nest_as_a_plain_search_says(spans, scale):
     ]
     assert_well_nested(prof)
     for place, row in enumerate(events):
-        track = [(n, e) for n, e in enumerate(events) if (e["thread"], e["lane"]) == (row["thread"], row["lane"])]
+        track = [
+            (n, e) for n, e in enumerate(events) if (e["thread"], e["lane"]) == (row["thread"], row["lane"])
+        ]
         assert not any(crosses(row, other) for _, other in track)
         around = [n for n, e in track if n < place and e["start_ns"] <= row["start_ns"] < end(e)]
         assert row["parent"] == max(around, default=None)
@@ -42,7 +46,9 @@ def test_any_spans_nest_as_a_plain_search_says(spans, scale):
 
 
 def test_an_annotation_makes_way_for_an_op():
-    prof = constructed([("a", 0, 15, {"kind": "annotation"}), ("op", 10, 20), ("b", 25, 20, {"kind": "annotation"})])
+    prof = constructed(
+        [("a", 0, 15, {"kind": "annotation"}), ("op", 10, 20), ("b", 25, 20, {"kind": "annotation"})]
+    )
     assert values(prof, "lane") == [1, 0, 1]
 
 

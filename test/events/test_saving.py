@@ -31,7 +31,12 @@ def test_a_saved_profile_is_the_same_profile(prof, tmp_path):
 
 details = st.fixed_dictionaries(
     {"thread": st.integers(0, 2**40)},
-    optional={"module": st.text(), "bytes": st.integers(-(2**40), 2**40), "label": st.text(), "mine": st.floats(0, 1)},
+    optional={
+        "module": st.text(),
+        "bytes": st.integers(-(2**40), 2**40),
+        "label": st.text(),
+        "mine": st.floats(0, 1),
+    },
 )
 
 

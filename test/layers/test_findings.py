@@ -100,7 +100,10 @@ def test_waiting_for_data():
         return [
             event
             for start in range(0, 5 * 10**7, 10**7)
-            for event in (("enumerate(DataLoader)#x", start, wait, loading), ("aten::mm", start + wait, 10**7 - wait))
+            for event in (
+                ("enumerate(DataLoader)#x", start, wait, loading),
+                ("aten::mm", start + wait, 10**7 - wait),
+            )
         ]
 
     assert kinds(loop(6 * 10**6)) == [("data_wait", 3 * 10**7, "train.py(3): main")]

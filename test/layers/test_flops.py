@@ -37,7 +37,9 @@ def by_torch(work):
 
 
 def training(function, shapes, device="cpu", frozen=()):
-    inputs = [torch.ones(shape, device=device, requires_grad=n not in frozen) for n, shape in enumerate(shapes)]
+    inputs = [
+        torch.ones(shape, device=device, requires_grad=n not in frozen) for n, shape in enumerate(shapes)
+    ]
     return lambda: function(*inputs).sum().backward()
 
 
@@ -46,7 +48,11 @@ def training(function, shapes, device="cpu", frozen=()):
 @pytest.mark.parametrize("case", CASES)
 def test_agrees_with_torchs_counter(case, frozen, device):
     function, *shapes = CASES[case]
-    assert counted(training(function, shapes, device, frozen)) == by_torch(training(function, shapes, "cpu", frozen)) > 0
+    assert (
+        counted(training(function, shapes, device, frozen))
+        == by_torch(training(function, shapes, "cpu", frozen))
+        > 0
+    )
 
 
 def test_a_grouped_convolutions_gradients_each_cost_a_forward():

@@ -33,7 +33,9 @@ def test_allocations_equal_torch_profilers(tmp_path):
     for prof in (theirs, ours):
         prof.export_chrome_trace(str(tmp_path / "t.json"))
         events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
-        sizes.append([(e["args"]["Device Type"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]"])
+        sizes.append(
+            [(e["args"]["Device Type"], e["args"]["Bytes"]) for e in events if e["name"] == "[memory]"]
+        )
     assert sizes[0] == sizes[1] != []
     assert max(e["args"]["bytes"] for e in events if e["ph"] == "C") == ours.peak_memory()["cpu"]
 
@@ -77,7 +79,10 @@ def test_what_was_live_at_the_peak(device):
         model(device)
     assert prof.peak_memory() == {device: before + 26 * MIB}
     live = [row for row in prof.totals("memory").to_pylist() if row["line"]]
-    assert [(row["module"], row["bytes"]) for row in live] == [("Sequential.1", 24 * MIB), ("Sequential.0", 2 * MIB)]
+    assert [(row["module"], row["bytes"]) for row in live] == [
+        ("Sequential.1", 24 * MIB),
+        ("Sequential.0", 2 * MIB),
+    ]
     assert all(row["line"].endswith("): block") for row in live)
 
 
@@ -100,7 +105,10 @@ def test_running_out_of_memory_inside_a_kernel_is_charged_to_its_module():
     torch.mps.empty_cache()
     torch.mps.set_per_process_memory_fraction(1e-9)
     try:
-        with pytest.raises(RuntimeError, match="out of memory"), torch_ext.profile(profile_memory=True) as prof:
+        with (
+            pytest.raises(RuntimeError, match="out of memory"),
+            torch_ext.profile(profile_memory=True) as prof,
+        ):
             model(x)
     finally:
         torch.mps.set_per_process_memory_fraction(1.7)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext
+from torch_ext.capture.modules import restore_containers
 
 LINEARS = ["Net.stem", "Net.blocks.0.0", "Net.blocks.1.0", "Net.head"]
 X = torch.ones(4, 8)
@@ -37,7 +38,11 @@ def test_a_shared_module_has_its_first_path_and_twin_models_stay_apart():
     model, twin = nn.Sequential(shared, shared), nn.Sequential(nn.Linear(8, 8), shared)
     with torch_ext.profile() as prof:
         model(X), twin(X)
-    assert values(prof, "module", name="aten::linear") == [*["Sequential.0"] * 2, "Sequential#2.0", "Sequential.0"]
+    assert values(prof, "module", name="aten::linear") == [
+        *["Sequential.0"] * 2,
+        "Sequential#2.0",
+        "Sequential.0",
+    ]
 
 
 def test_a_part_called_alone_has_its_path_in_the_model():
@@ -71,7 +76,10 @@ def test_classes_and_children_made_during_the_capture():
                 return self.child(x.cos())
 
         Late()(X)
-    assert values(prof, "module", name="aten::cos") + values(prof, "module", name="aten::tanh") == ["Late", "Late.child"]
+    assert values(prof, "module", name="aten::cos") + values(prof, "module", name="aten::tanh") == [
+        "Late",
+        "Late.child",
+    ]
     assert "__init_subclass__" not in vars(nn.Module)
 
 
@@ -84,7 +92,11 @@ def test_ddp(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     paths = [path.replace("Net", "DistributedDataParallel.module") for path in LINEARS]
-    assert values(prof, "module", name="aten::linear") == values(prof, "module", name="AddmmBackward0")[::-1] == paths
+    assert (
+        values(prof, "module", name="aten::linear")
+        == values(prof, "module", name="AddmmBackward0")[::-1]
+        == paths
+    )
     assert prof.metadata["rank"] == 0
 
 
@@ -114,7 +126,9 @@ def test_a_forward_that_raises_leaves_no_module_open():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)], ids=["script", "trace"])
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)], ids=["script", "trace"]
+)
 @pytest.mark.parametrize("warm_up", [0, 3])
 def test_torchscript(convert, warm_up):
     model = convert(Net())
@@ -125,6 +139,21 @@ def test_torchscript(convert, warm_up):
     assert values(prof, "module", name="aten::linear") == LINEARS
     assert values(prof, "module", name="aten::sin") == ["Net"]
     assert all(row["module"] for row in rows(prof, name="aten::mm"))
+
+
+def test_a_scripted_path_that_fits_two_containers_names_both():
+    scripted = {
+        "Net",
+        "Net.down",
+        "Net.down.0",
+        "Net.down.0.fc",
+        "Net.up",
+        "Net.up.0",
+        "Net.up.0.fc",
+        "Net.up.1",
+    }
+    paths = [restore_containers(path, scripted) for path in ("Net.0.fc", "Net.1", "Net.other", "Eager.0")]
+    assert paths == ["Net.down|up.0.fc", "Net.up.1", "Net.other", "Eager.0"]
 
 
 @pytest.mark.parametrize("from_side_thread", [False, True])
@@ -141,7 +170,11 @@ def test_a_capture_that_starts_in_mid_forward(from_side_thread):
     model.stem = nn.Sequential(nn.Linear(8, 8), Starter())
     model(X).cos().sum().backward()
     prof.stop()
-    assert values(prof, "module", name="aten::exp") == values(prof, "module", name="ExpBackward0") == ["Net.stem.1"]
+    assert (
+        values(prof, "module", name="aten::exp")
+        == values(prof, "module", name="ExpBackward0")
+        == ["Net.stem.1"]
+    )
     assert values(prof, "module", name="aten::sin", phase="forward") == ["Net"]
     assert values(prof, "module", name="aten::linear") == LINEARS[1:]
     assert values(prof, "module", name="aten::cos", phase="forward") == [None]

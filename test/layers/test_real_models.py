@@ -10,7 +10,9 @@ GPT = "distilbert/distilgpt2"
 
 @pytest.fixture(scope="module")
 def prompt():
-    return transformers.AutoTokenizer.from_pretrained(GPT)("The profiler said that", return_tensors="pt").input_ids
+    return transformers.AutoTokenizer.from_pretrained(GPT)(
+        "The profiler said that", return_tensors="pt"
+    ).input_ids
 
 
 def test_distilgpt2_generates_the_same_tokens_on_mps_under_the_profiler(prompt):
@@ -71,9 +73,13 @@ def test_every_op_has_its_path_and_backward_lands_on_modules(make, device, promp
         model(**inputs).loss.backward()
     # A loss that forward makes afresh is no part of the model, so the hooks give its ops to the caller.
     root = type(model).__name__
-    forward = rows(prof, kind="op", phase="forward")
+    forward = [row for row in rows(prof, phase="forward") if row["name"].startswith("aten::")]
     assert {(row["name"], row["module"].replace("CrossEntropyLoss", root)) for row in forward} == expected
     backward = rows(prof, phase="backward")
-    assert sum(row["self_ns"] for row in backward if row["module"]) >= 0.95 * sum(r["self_ns"] for r in backward)
-    owners = {f"{root}.{name}" for name, module in model.named_modules() if list(module.parameters(recurse=False))}
+    assert sum(row["self_ns"] for row in backward if row["module"]) >= 0.95 * sum(
+        r["self_ns"] for r in backward
+    )
+    owners = {
+        f"{root}.{name}" for name, module in model.named_modules() if list(module.parameters(recurse=False))
+    }
     assert {row["module"] for row in backward if row["name"] == "torch::autograd::AccumulateGrad"} <= owners

@@ -16,7 +16,10 @@ def test_shapes_and_dtypes_with_lists_of_tensors():
     first = rows(prof, name="aten::cat")[0]
     assert json.loads(first["shapes"]) == [[[2, 3], [5, 3]], []]
     assert json.loads(first["dtypes"]) == [["float32", "float16"], ""]
-    assert sorted(row["calls"] for row in prof.totals("shape").to_pylist() if row["name"] == "aten::cat") == [1, 2]
+    assert sorted(row["calls"] for row in prof.totals("shape").to_pylist() if row["name"] == "aten::cat") == [
+        1,
+        2,
+    ]
     assert "float32[2, 3], float16[5, 3]" in prof.table("shape")
 
 
@@ -46,7 +49,9 @@ def test_forward_and_backward_are_charged_to_the_users_line(tmp_path):
     here = f"{__file__}({line + 2}): {sys._getframe().f_code.co_name}"
     (linear,) = rows(prof, name="aten::linear")
     assert linear["line"] == here and linear["stack"].endswith("): forward")
-    assert values(prof, "line", name="SinBackward0") == [f"{__file__}({größe.__code__.co_firstlineno + 1}): größe"]
+    assert values(prof, "line", name="SinBackward0") == [
+        f"{__file__}({größe.__code__.co_firstlineno + 1}): größe"
+    ]
     by_line = totals(prof, "line")
     assert by_line[here]["forward_ns"] == linear["duration_ns"] and by_line[here]["backward_ns"] > 0
 
@@ -60,7 +65,9 @@ def test_code_that_reuses_an_address_has_its_own_lines():
     with torch_ext.profile(with_stack=True) as prof:
         for number in range(20):
             exec(compile("\n" * number + "torch.zeros(1)", "cell", "exec"))
-    assert values(prof, "line", name="aten::zeros") == [f"cell({number + 1}): <module>" for number in range(20)]
+    assert values(prof, "line", name="aten::zeros") == [
+        f"cell({number + 1}): <module>" for number in range(20)
+    ]
 
 
 def test_the_users_frame_is_found_among_libraries():

@@ -44,14 +44,22 @@ def test_phases_of_constructed_events():
         ]
     )
     (step,) = prof.totals("step").to_pylist()
-    assert [step[f"{p}_ns"] for p in ("data", "forward", "backward", "optimizer", "other")] == [10, 20, 30, 35, 5]
+    assert [step[f"{p}_ns"] for p in ("data", "forward", "backward", "optimizer", "other")] == [
+        10,
+        20,
+        30,
+        35,
+        5,
+    ]
 
 
 @pytest.mark.parametrize("marked", [False, True])
 def test_a_schedule_samples_steps(marked):
     step, _ = trainer()
     ready = []
-    with torch_ext.profile(schedule=schedule(wait=2, warmup=1, active=2), on_trace_ready=ready.append) as prof:
+    with torch_ext.profile(
+        schedule=schedule(wait=2, warmup=1, active=2), on_trace_ready=ready.append
+    ) as prof:
         for _ in range(12):
             step()
             if marked:
@@ -67,7 +75,9 @@ def test_a_schedule_samples_steps(marked):
 @pytest.mark.filterwarnings("ignore:Profiler won't be using warmup")
 def test_a_stretch_that_begins_as_the_job_ends_does_not_replace_the_last():
     ready = []
-    with torch_ext.profile(schedule=schedule(wait=0, warmup=0, active=1), on_trace_ready=ready.append) as prof:
+    with torch_ext.profile(
+        schedule=schedule(wait=0, warmup=0, active=1), on_trace_ready=ready.append
+    ) as prof:
         for _ in range(2):
             torch.ones(1)
             prof.step()

@@ -80,7 +80,11 @@ def test_an_event_delivers_a_deferred_copy():
 def test_what_needs_metal_says_so_here_and_forwards_on_a_mac(monkeypatch):
     mps = torch_ext.mps
     assert not mps.profiler.is_metal_capture_enabled() and not mps.profiler.is_capturing_metal()
-    for call in (mps.compile_shader, mps.load_metallib, lambda name: mps.profiler.metal_capture(name).__enter__()):
+    for call in (
+        mps.compile_shader,
+        mps.load_metallib,
+        lambda name: mps.profiler.metal_capture(name).__enter__(),
+    ):
         with pytest.raises(RuntimeError, match="needs real Metal"):
             call("x")
     monkeypatch.setattr(mps._metal, "metal_works", lambda: True)

@@ -32,7 +32,9 @@ def assert_convolved(prof, instant):
     assert {"aten::convolution", "aten::convolution_backward", "aten::sum"} <= {row["name"] for row in device}
     assert totals(prof)["mps::synchronize"]["calls"] == 2
     (label,) = values(prof, "label", kind="device", name="aten::convolution")
-    assert re.fullmatch(r"aten::convolution:f32\[1,128,6,6]:f32\[128,64,3,3]:f32\[64] \(id=G\d+, run=1\)", label)
+    assert re.fullmatch(
+        r"aten::convolution:f32\[1,128,6,6]:f32\[128,64,3,3]:f32\[64] \(id=G\d+, run=1\)", label
+    )
     assert_well_nested(prof)
 
 
@@ -42,7 +44,9 @@ def test_event_mode_by_context_manager():
         run()
     assert_convolved(prof, instant=True)
     (op,) = rows(prof, kind="op", name="aten::convolution")
-    assert values(prof, "start_ns", kind="device", name="aten::convolution") == [op["start_ns"] + op["duration_ns"]]
+    assert values(prof, "start_ns", kind="device", name="aten::convolution") == [
+        op["start_ns"] + op["duration_ns"]
+    ]
 
 
 def test_interval_mode_by_start_and_stop():
@@ -60,7 +64,9 @@ def test_table_and_trace_on_a_fake_clock(fake_clock, tmp_path):
     x = torch.ones(2, 3, device="mps", dtype=torch.bfloat16)
     with profiler.profile(" Event , INTERVAL ") as prof:
         x.neg(), x.neg(), x.cos()
-    assert_expected_inline(prof.table(), """\
+    assert_expected_inline(
+        prof.table(),
+        """\
 Name       Calls     Self  Self %    Total     Mean   Device
 ---------  -----  -------  ------  -------  -------  -------
 aten::neg      2  2.00 us   66.7%  2.00 us  1.00 us  2.00 us
@@ -68,18 +74,24 @@ aten::cos      1  1.00 us   33.3%  1.00 us  1.00 us  1.00 us
 9 events in 7.00 us
 Note: Times of mps ops are dispatch times: the device may finish them later. torch_ext.mps.profiler
       with wait_until_completed=True gives device times.
-Note: This mps device is emulated on the CPU: its times are not a Mac's.""")
+Note: This mps device is emulated on the CPU: its times are not a Mac's.""",
+    )
     prof.export_chrome_trace(tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     (track,) = [e["pid"] for e in events if e["name"] == "process_name" and e["args"]["name"] == "mps"]
-    shown = [f"{e['ph']} {e['ts']} {e['args']['Label']}" for e in events if e["pid"] == track and e["ph"] != "M"]
-    assert_expected_inline("\n".join(shown), """\
+    shown = [
+        f"{e['ph']} {e['ts']} {e['args']['Label']}" for e in events if e["pid"] == track and e["ph"] != "M"
+    ]
+    assert_expected_inline(
+        "\n".join(shown),
+        """\
 X 1.0 aten::neg:bf16[2,3] (id=G1, run=1)
 i 2.0 aten::neg:bf16[2,3] (id=G1, run=1)
 X 3.0 aten::neg:bf16[2,3] (id=G1, run=2)
 i 4.0 aten::neg:bf16[2,3] (id=G1, run=2)
 X 5.0 aten::cos:bf16[2,3] (id=G2, run=1)
-i 6.0 aten::cos:bf16[2,3] (id=G2, run=1)""")
+i 6.0 aten::cos:bf16[2,3] (id=G2, run=1)""",
+    )
 
 
 @pytest.mark.emulator
@@ -104,7 +116,10 @@ def test_only_outermost_ops_synchronize_and_a_side_thread_never_does():
     count = _native.load("emulator").synchronize_count
     x = torch.ones(4, 4, device="mps")
     before = count()
-    for action in (lambda: profiler.start(wait_until_completed=True, profile_memory=True).snapshot(), profiler.stop):
+    for action in (
+        lambda: profiler.start(wait_until_completed=True, profile_memory=True).snapshot(),
+        profiler.stop,
+    ):
         side = threading.Thread(target=action)
         side.start()
         side.join()

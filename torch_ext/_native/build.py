@@ -104,7 +104,7 @@ def _write_ninja_file(library: recipe.Library, compiler: list[str], folder: Path
 
     flags = [*recipe.compile_flags(), f"-I{recipe.SOURCE_ROOT}", *shlex.split(os.environ.get("CXXFLAGS", ""))]
     with open(folder / "build.ninja", "w", encoding="utf-8") as file:
-        writer = ninja_syntax.Writer(file, width=sys.maxsize)
+        writer = ninja_syntax.Writer(file, width=sys.maxsize)  # type: ignore[arg-type]
         compile_command = f"{command(*compiler, *flags)} -MMD -MF $out.d -c $in -o $out"
         writer.rule("compile", compile_command, description="$in", depfile="$out.d", deps="gcc")
         writer.rule("link", f"{command(*compiler)} $in {command(*recipe.link_flags())} -o $out")
@@ -112,5 +112,5 @@ def _write_ninja_file(library: recipe.Library, compiler: list[str], folder: Path
         # The largest first, so that no core is left to finish a long file alone.
         for source in sorted(library.sources(), key=lambda path: -path.stat().st_size):
             objects.append(str(source.relative_to(recipe.SOURCE_ROOT).with_suffix(".o")))
-            writer.build(objects[-1], "compile", str(source))
-        writer.build("library", "link", sorted(objects))
+            writer.build(objects[-1:], "compile", [str(source)])
+        writer.build(["library"], "link", sorted(objects))

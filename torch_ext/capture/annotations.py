@@ -1,13 +1,18 @@
 """Names for parts of a program. With no capture on they need neither torch nor compiled code."""
 
+import contextlib
 import functools
 import inspect
 import json
 import math
+import numbers
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _ANNOTATION, _STEP, _RUNTIME = 4, 5, 8
 _NO_NUMBER = 2**32 - 1
 _LONGEST_ATTRIBUTE = 1000
+_INTEGERS = (int, numbers.Integral)  # the first is much faster to check
+_allocate = object.__new__
 
 
 class _Active:
@@ -24,13 +31,14 @@ class _Active:
 active = _Active()
 
 
-def _is_compiling() -> bool:
-    """False, except to torch.compile, which takes the answer as a constant.
-
-    Asking this before ``active`` keeps a guard on the profiler's state out of compiled code.
-    """
+def _ask_compiler() -> bool:
+    """False, except to torch.compile, which takes the answer as a constant."""
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and compiler.is_dynamo_compiling()
+
+
+# Chosen once: rebinding it later would make compiled code compile again.
+_is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _ask_compiler)
 
 
 class annotate:
@@ -44,14 +52,26 @@ class annotate:
     _kind = _ANNOTATION
     _number = _NO_NUMBER
 
-    def __init__(self, name: str, /, **attrs: object) -> None:
+    _name: str
+    _attributes: dict[str, object]
+
+    # All is done here and nothing in __init__, since each Python call is a third of the idle cost.
+    def __new__(cls, /, name: str, **attrs: object) -> "Self":
+        if _is_compiling():
+            # The compiler can resume after a graph break inside this one, but not inside one of ours.
+            return contextlib.nullcontext()  # type: ignore[return-value]
         if not isinstance(name, str):
             raise TypeError(f"an annotation's name must be a str, not {type(name).__name__}")
+        self = _allocate(cls)
         self._name = name
         self._attributes = attrs
+        return self
 
-    def __enter__(self) -> "annotate":
-        if not _is_compiling() and (recorder := active.recorder) is not None:
+    def __getnewargs__(self) -> tuple[str]:
+        return (self._name,)
+
+    def __enter__(self) -> "Self":
+        if (recorder := active.recorder) is not None:
             name = self._name.encode(errors="backslashreplace")
             recorder.begin(self, self._kind, name, _detail(self._attributes), self._number)
         return self
@@ -59,7 +79,7 @@ class annotate:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if not _is_compiling() and (recorder := active.recorder) is not None:
+        if (recorder := active.recorder) is not None:
             recorder.end(self, error)
 
     def __call__(self, function: Function) -> Function:
@@ -79,6 +99,8 @@ class annotate:
         else:
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+                if _is_compiling() or active.recorder is None:
+                    return function(*args, **kwargs)
                 with self:
                     return function(*args, **kwargs)
 
@@ -87,7 +109,8 @@ class annotate:
     def _another(self) -> "annotate":
         """Calls that interleave on one thread are told apart by their annotation object."""
         span = annotate(self._name)
-        span._attributes = self._attributes
+        if not _is_compiling():
+            span._attributes = self._attributes
         return span
 
 
@@ -97,9 +120,15 @@ class step_span(annotate):
     __slots__ = ("_number",)
     _kind = _STEP
 
-    def __init__(self, name: str, number: int | None, /, **attrs: object) -> None:
-        annotate.__init__(self, name, **attrs)
-        self._number = number if isinstance(number, int) and 0 <= number < _NO_NUMBER else _NO_NUMBER
+    def __new__(cls, /, name: str, step_num: int | None = None, **attrs: object) -> "Self":
+        self = annotate.__new__(cls, name, **attrs)
+        if not _is_compiling():
+            self._number = (
+                int(step_num)
+                if isinstance(step_num, _INTEGERS) and 0 <= step_num < _NO_NUMBER
+                else _NO_NUMBER
+            )
+        return self
 
 
 class runtime_span(annotate):

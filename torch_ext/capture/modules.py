@@ -30,7 +30,12 @@ class _EarlierCall:
 
     def __init__(self, thread: int, path: str) -> None:
         self.thread, self.path = thread, path
-        self.end_ticks: list[int] = []
+        self.end_ticks: int | None = None
+
+    def row(self, raw: Raw, capture_ns: int) -> dict[str, object]:
+        end = capture_ns + 1 if self.end_ticks is None else int(raw.to_ns(self.end_ticks))
+        times = {"start_ns": 0, "duration_ns": min(end, capture_ns), "unfinished": end > capture_ns, "cut": True}
+        return {"kind": "module", "name": self.path, "module": self.path, "thread": self.thread, **times}
 
 
 class _Watch:
@@ -41,7 +46,7 @@ class _Watch:
 
     @never_compiled
     def __del__(self) -> None:
-        self._call.end_ticks.append(self._ticks())
+        self._call.end_ticks = self._ticks()
 
 
 class ModulePaths:
@@ -52,6 +57,7 @@ class ModulePaths:
         self._known: dict[int, _Entry] = {}
         self._roots: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._renamed: dict[str, str] = {}
+        self._scripted: set[str] = set()
         self._earlier = list(self._calls_under_way())
         self._hooks_subclasses = "__init_subclass__" not in vars(Module)
         if self._hooks_subclasses:  # classes are often imported or made in the middle of a capture
@@ -71,19 +77,9 @@ class ModulePaths:
     def complete(self, rows: pa.Table, raw: Raw, duration_ns: int, rank: int) -> pa.Table:
         """Adds the calls that began before the capture, and gives each module its final path."""
         if self._earlier:
-            ends = [
-                raw.to_ns(call.end_ticks[0]) if call.end_ticks else duration_ns + 1 for call in self._earlier
-            ]
-            paths = [call.path for call in self._earlier]
-            same = {"kind": "module", "start_ns": 0, "cut": True, "rank": rank}
-            calls = {"name": paths, "module": paths, "thread": [call.thread for call in self._earlier]}
-            times = {
-                "duration_ns": np.minimum(ends, duration_ns),
-                "unfinished": np.greater(ends, duration_ns),
-            }
-            earlier = pa.table({name: [value] * len(paths) for name, value in same.items()} | calls | times)
-            rows = schema.concatenate(schema.conform(earlier), schema.conform(rows))
-        if self._renamed:
+            earlier = [call.row(raw, duration_ns) | {"rank": rank} for call in self._earlier]
+            rows = schema.concatenate(schema.conform(pa.Table.from_pylist(earlier)), schema.conform(rows))
+        if self._renamed or self._scripted:
             rows = schema.conform(rows)
             module = text(rows, "module").map(self._final_path)
             calls = np.flatnonzero(text(rows, "kind").among("module") & (module.codes >= 0))
@@ -91,6 +87,7 @@ class ModulePaths:
         return rows
 
     def _final_path(self, path: str) -> str:
+        path = restore_containers(path, self._scripted)
         for _ in self._renamed:  # bounded, should renamings form a circle
             if path not in self._renamed:
                 break
@@ -144,13 +141,14 @@ class ModulePaths:
                 self._renamed[old.path] = path  # called alone before the model that holds it was seen
             forget = functools.partial(self._known.pop, id(member))
             is_script = isinstance(member, torch.jit.ScriptModule)
+            if is_script:
+                self._scripted.add(path)
             self._known[id(member)] = _Entry(path, is_script, weakref.ref(member, forget))
 
     def _name_root(self, root: Module, members: set[int]) -> str:
         """Its class's name, with a number if another live model, or a renamed one, has that."""
-        plain = (
-            root.original_name if isinstance(root, torch.jit.RecursiveScriptModule) else type(root).__name__
-        )
+        original = getattr(root, "original_name", "") if isinstance(root, torch.jit.ScriptModule) else ""
+        plain = original or type(root).__name__
         name, number = plain, 1
         while name in self._roots or name in self._renamed:
             number += 1
@@ -160,11 +158,31 @@ class ModulePaths:
 
     def _calls_under_way(self) -> Iterator[_EarlierCall]:
         threads = {thread.ident: thread.native_id for thread in threading.enumerate()}
-        for ident, innermost in sys._current_frames().items():
-            for module, frame in self._running(innermost):
+        running = {ident: self._running(frame) for ident, frame in sys._current_frames().items()}
+        for ident, calls in running.items():
+            for module, frame in calls:
                 if frame.f_code is not Module._call_impl.__code__ or not threads.get(ident):
                     continue
                 if (entry := self._entry(module, frame)) is not None:
                     call = _EarlierCall(threads[ident] or 0, entry.path)
                     frame.f_locals[f"_torch_ext_watch_{id(self)}"] = _Watch(self._recorder, call)
                     yield call
+
+
+def restore_containers(path: str, scripted: set[str]) -> str:
+    """TorchScript names only the modules that it calls: ``Net.0`` for ``Net.blocks.0``.
+
+    Where that could be either of two containers, it becomes ``Net.decoder|encoder.0``.
+    """
+    known, parts = path, []
+    while known and known not in scripted:
+        known, _, part = known.rpartition(".")
+        parts.append(part)
+    candidates = [known]
+    for part in reversed(parts if known else []):
+        prefixes = tuple(f"{candidate}." for candidate in candidates)
+        below = [other for other in scripted if other.startswith(prefixes) and other.endswith(f".{part}")]
+        nearest = min((other.count(".") for other in below), default=0)
+        candidates = sorted(other for other in below if other.count(".") == nearest)
+    levels = zip(*(candidate.split(".") for candidate in candidates), strict=True)
+    return ".".join("|".join(dict.fromkeys(level)) for level in levels) or path

@@ -78,6 +78,7 @@ class profile(Profile):
         self._lock = threading.RLock()
         self._started_in: int | None = None  # the process, while it is running
         self._recording: Recording | None = None
+        self._unread: Recording | None = None
         self._action = ""
         self._optimizer_hook: Any = None
         self._followed_optimizer: int | None = None
@@ -86,6 +87,13 @@ class profile(Profile):
     def __getattr__(self, name: str) -> Any:
         if name not in ("_events", "_metadata"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        with self._lock:
+            if self._unread is not None:
+                recording = self._unread
+                self._finish(*recording.stop())
+                self._unread = None
+            if name in vars(self):
+                return vars(self)[name]
         raise RuntimeError(f"This profile cannot be read: {self._why_unreadable()}.")
 
     def _why_unreadable(self) -> str:
@@ -96,11 +104,9 @@ class profile(Profile):
         return "it has not been started"
 
     def __repr__(self) -> str:
-        return (
-            super().__repr__()
-            if "_events" in vars(self)
-            else f"<torch_ext.profile: {self._why_unreadable()}>"
-        )
+        if self._unread is None and "_events" not in vars(self):
+            return f"<torch_ext.profile: {self._why_unreadable()}>"
+        return super().__repr__()
 
     def __enter__(self) -> "profile":
         return self.start()
@@ -122,6 +128,7 @@ class profile(Profile):
             self._action = self._action_in(0)
             if self._action.startswith("RECORD"):
                 self._recording = Recording(self._options)
+            self._unread = None
             vars(self).pop("_events", None)
             vars(self).pop("_metadata", None)
             self._started_in, self.step_num, self._followed_optimizer = os.getpid(), 0, None
@@ -139,7 +146,10 @@ class profile(Profile):
                 raise RuntimeError("No profile started")
             self._started_in = None
             self._stop_following_optimizer()
-            if self._recording is not None:
+            if self._recording is not None and self._can_wait():
+                self._recording.halt()
+                self._unread, self._recording = self._recording, None
+            elif self._recording is not None:
                 self._hand_over(keep_if_idle="_events" not in vars(self))
         return self
 
@@ -162,6 +172,12 @@ class profile(Profile):
         if recording is None:
             raise RuntimeError("snapshot() needs a capture that is running")
         return Profile._from_rows(*recording.snapshot(), last=self._callbacks)
+
+    def _can_wait(self) -> bool:
+        """Whether decoding can wait until the profile is read, so that a stop costs the job nothing."""
+        needs_them_now = self._schedule or self._on_trace_ready or self._callbacks
+        has_files = self._options.spool is not None or self._options.with_workers
+        return not (needs_them_now or has_files)
 
     def _in_forked_child(self) -> bool:
         """A child inherits this object, but not its capture."""
@@ -214,8 +230,11 @@ class profile(Profile):
             self._finish(rows, metadata, list(first), self._callbacks)
         finally:
             del rows
-        if recording.spool_failed:
-            warn_user(f"The disk had no room for the spool {self._options.spool}. This profile is whole.")
+        if recording.spool_errno:
+            cause = os.strerror(recording.spool_errno)
+            warn_user(
+                f"The spool {self._options.spool} could not grow ({cause}). The capture went on in memory."
+            )
         if self._on_trace_ready is not None:
             self._on_trace_ready(_Stretch(self._events, metadata, self.step_num))
 
@@ -225,6 +244,10 @@ class _Stretch(Profile):
 
     def __init__(self, events: pa.Table, metadata: Metadata, step_num: int) -> None:
         self._events, self._metadata, self.step_num = events, metadata, step_num
+
+    def export_chrome_trace(self, path: PathLike, **_: object) -> None:
+        """``torch.profiler.tensorboard_trace_handler`` passes options that choose among torch's exporters."""
+        super().export_chrome_trace(path)
 
 
 def _finish_optimizer_step(events: pa.Table) -> pa.Table:

@@ -45,8 +45,9 @@ class Recording:
         self._modules: ModulePaths | None = None
         self._workers: Workers | None = None
         self._memory: Any = None
+        self._process = Metadata()  # as it was at the end
         self.problems: list[str] = []
-        self.spool_failed = False
+        self.spool_errno = 0
         with _lock:
             if _current is not None:
                 if on_displaced is not None or _current._on_displaced is None:
@@ -141,6 +142,7 @@ class Recording:
                 if error := self._recorder.device_error().decode(errors="replace"):
                     self.problems.append(f"Waiting for the device failed, so its times may be short: {error}")
                 self._undo.close()
+                identity.describe_process(self._process)
 
     def stop(self) -> tuple[pa.Table, Metadata]:
         self.halt()
@@ -155,6 +157,7 @@ class Recording:
             if not self.is_on:
                 raise RuntimeError("The capture has stopped.")
             memory = self._recorder.copy()
+            identity.describe_process(self._process)
         return self._read(memory)
 
     def abandon(self) -> None:
@@ -166,16 +169,16 @@ class Recording:
     def _read(self, memory: Any) -> tuple[pa.Table, Metadata]:
         raw = Raw(memory)
         rows, metadata = decode(raw)
-        rank = metadata.rank
-        identity.describe_process(metadata)
-        if metadata.rank != rank:  # the job joined its group during the capture
+        metadata.threads |= self._process.threads
+        if metadata.rank is None and self._process.rank is not None:  # it joined its group during the capture
+            metadata.rank, metadata.world_size = self._process.rank, self._process.world_size
             rows = rows.append_column("rank", pa.array(np.full(len(rows), metadata.rank, np.int32)))
         if self._modules is not None:
             rows = self._modules.complete(rows, raw, metadata.duration_ns, metadata.rank or 0)
         if self._workers is not None:
             rows = self._workers.merge(rows, metadata)
         metadata.notes += self.problems
-        self.spool_failed = bool(raw.spool_errno)
+        self.spool_errno = raw.spool_errno
         return rows, metadata
 
 

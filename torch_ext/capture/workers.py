@@ -88,5 +88,5 @@ def _run_worker(folder: str, options: Options, *args: Any) -> None:
         fetcher.fetch = recorded_fetch
         return fetcher
 
-    _DatasetKind.create_fetcher = staticmethod(create_recorded_fetcher)  # type: ignore[method-assign, assignment]
+    _DatasetKind.create_fetcher = staticmethod(create_recorded_fetcher)  # type: ignore[method-assign]
     worker._worker_loop(*args)

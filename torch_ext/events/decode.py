@@ -109,7 +109,7 @@ def _add_threads(
     is_step = (kind == Kind.STEP) | (kind == Kind.STEP_MARK)
     if is_step.any():
         columns["step"] = nullable(number.astype(np.int64), numbered & is_step)
-    numbered &= kind <= Kind.BACKWARD_NODE
+    numbered &= (kind <= Kind.BACKWARD_NODE) | (kind == Kind.MODULE)
     if numbered.any():
         nodes = np.flatnonzero(kind == Kind.BACKWARD_NODE)
         sequence = (torch_id << 32)[entries]
