@@ -125,9 +125,27 @@ def test_trace_on_a_fake_clock(fake_clock, tmp_path):
     small_capture().export_chrome_trace(tmp_path / "t.json")
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     shown = [{key: e[key] for key in ("ph", "cat", "name", "ts", "dur")} for e in events if e["ph"] != "M"]
-    assert_expected_inline("\n".join(map(json.dumps, shown)), """""")
+    assert_expected_inline(
+        "\n".join(map(json.dumps, shown)),
+        """\
+{"ph": "X", "cat": "user_annotation", "name": "block", "ts": 1.0, "dur": 11.0}
+{"ph": "X", "cat": "module", "name": "Sequential", "ts": 2.0, "dur": 7.0}
+{"ph": "X", "cat": "module", "name": "Sequential.0", "ts": 3.0, "dur": 5.0}
+{"ph": "X", "cat": "cpu_op", "name": "aten::relu", "ts": 4.0, "dur": 3.0}
+{"ph": "X", "cat": "cpu_op", "name": "aten::clamp_min", "ts": 5.0, "dur": 1.0}
+{"ph": "X", "cat": "cpu_op", "name": "aten::neg", "ts": 10.0, "dur": 1.0}""",
+    )
     (relu,) = [e["args"] for e in events if e["name"] == "aten::relu"]
-    assert_expected_inline(json.dumps(relu, separators=("\n", ": ")), """""")
+    assert_expected_inline(
+        json.dumps(relu, separators=("\n", ": ")),
+        """\
+{"Module Hierarchy": "Sequential.0"
+"Phase": "forward"
+"Input Dims": [[2
+3]]
+"Input type": ["float32"]
+"kind": "op"}""",
+    )
 
 
 HOSTILE_NAMES = [

@@ -34,7 +34,12 @@ class _EarlierCall:
 
     def row(self, raw: Raw, capture_ns: int) -> dict[str, object]:
         end = capture_ns + 1 if self.end_ticks is None else int(raw.to_ns(self.end_ticks))
-        times = {"start_ns": 0, "duration_ns": min(end, capture_ns), "unfinished": end > capture_ns, "cut": True}
+        times = {
+            "start_ns": 0,
+            "duration_ns": min(end, capture_ns),
+            "unfinished": end > capture_ns,
+            "cut": True,
+        }
         return {"kind": "module", "name": self.path, "module": self.path, "thread": self.thread, **times}
 
 

@@ -1,0 +1,206 @@
+"""What recording adds to a job, beside an empty callback and torch.profiler.
+
+Usage: recording.py [SECTION...]. Times are the working thread's CPU time; brackets hold a 90% interval.
+"""
+
+import contextlib
+import functools
+import sys
+import tempfile
+import threading
+import time
+import timeit
+from collections import Counter
+
+import numpy as np
+import torch
+from harness import (
+    ALL_OPTIONS,
+    Work,
+    cpu_ns,
+    floor,
+    generating,
+    interleave,
+    op_bound_step,
+    ratio,
+    show,
+    tiny_adds,
+    torch_profiler,
+)
+
+import torch_ext
+
+DEFAULTS = {
+    "none": contextlib.nullcontext,
+    "floor": floor,
+    "torch_ext": torch_ext.profile,
+    "torch.profiler": torch_profiler,
+}
+
+
+def count_ops(work: Work) -> int:
+    """Also checks that nothing got faster by recording less."""
+    work()
+    with torch_ext.profile() as ours:
+        work()
+    with torch_profiler() as theirs:
+        work()
+    totals = [row for row in ours.totals().to_pylist() if row["kind"] in ("op", "annotation")]
+    counts = Counter({row["name"]: row["calls"] for row in totals})
+    assert counts == Counter(event.name() for event in theirs.profiler.kineto_results.events())
+    return counts.total()
+
+
+def added(title: str, work: Work, profilers: dict, rounds: int) -> dict[str, np.ndarray]:
+    events = count_ops(work)
+    times = interleave(work, profilers, rounds)
+    base = times.pop("none")
+    print(f"\n{title}: {events:,} events in {np.median(base) / 1e6:.2f} ms, {rounds} rounds")
+    for name, values in times.items():
+        per_event = np.median(values - base) / events
+        show(
+            f"  added by {name} ({per_event:,.0f} ns an event)", ratio(100 * (values - base), base), unit="%"
+        )
+    return {name: values - base for name, values in times.items()}
+
+
+def step() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        more = {
+            "torch_ext, spooling": functools.partial(torch_ext.profile, spool=f"{folder}/spool"),
+            "floor with inputs": functools.partial(floor, True),
+            "torch_ext, all options": functools.partial(torch_ext.profile, **ALL_OPTIONS),
+            "torch.profiler, all options": functools.partial(torch_profiler, **ALL_OPTIONS),
+        }
+        cost = added("The op-bound step", op_bound_step(), DEFAULTS | more, 150)
+    ours = cost["torch_ext"]
+    show("  defaults, against the floor", ratio(ours, cost["floor"]), 1.3)
+    show("  defaults, against torch.profiler", ratio(ours, cost["torch.profiler"]), 0.55)
+    everything = ratio(cost["torch_ext, all options"], cost["torch.profiler, all options"])
+    show("  all options, against torch.profiler with its own", everything, 0.45)
+    show("  spooling, against recording without", ratio(cost["torch_ext, spooling"], ours), 1.2)
+
+
+def others() -> None:
+    for title, work, rounds in (("Tiny adds", tiny_adds(), 100), ("distilgpt2 generating", generating(), 25)):
+        cost = added(title, work, DEFAULTS, rounds)
+        show("  against torch.profiler", ratio(cost["torch_ext"], cost["torch.profiler"]))
+
+
+def sampling() -> None:
+    """The cost is a hundredth of the job, and so is the noise: each part is timed where it happens."""
+    work, extra, jobs = op_bound_step(), [], []
+    schedule = torch.profiler.schedule(wait=98, warmup=1, active=1)
+    with torch_ext.profile(schedule=schedule, on_trace_ready=lambda stretch: stretch.table()) as prof:
+        for _ in range(16):
+            steps, marks = np.array([(cpu_ns(work), cpu_ns(prof.step)) for _ in range(100)]).T
+            usual = np.median(steps[-20:-1])
+            extra.append(marks.sum() + steps[-1] - usual)
+            jobs.append(100 * usual)
+    print("\nOne step in a hundred, with its table")
+    show("  added to the job", ratio(100 * np.array(extra[1:]), np.array(jobs[1:])), 1, unit="%")
+
+
+def idle() -> None:
+    @contextlib.contextmanager
+    def after_a_stop():
+        with torch_ext.profile(**ALL_OPTIONS):
+            work()
+        yield
+
+    work = op_bound_step()
+    times = interleave(work, {"none": contextlib.nullcontext, "stopped": after_a_stop}, 100)
+    print("\nIdle")
+    show(
+        "  the step right after a stop",
+        ratio(100 * (times["stopped"] - times["none"]), times["none"]),
+        unit="%",
+    )
+    spans = {"ours": torch_ext.annotate, "theirs": torch.profiler.record_function}
+    timers = {
+        name: timeit.Timer("with span('a'): pass", globals={"span": span}) for name, span in spans.items()
+    }
+    ours, theirs = np.array([[timer.timeit(2000) / 2000 for timer in timers.values()] for _ in range(40)]).T
+    what = f"  record_function ({np.median(theirs) * 1e9:,.0f} ns) against annotate ({np.median(ours) * 1e9:,.0f} ns)"
+    show(what, ratio(theirs, ours), at_least=15, unit="x")
+
+
+def threads() -> None:
+    """TorchScript loops, since Python threads would take turns at the GIL instead of recording at once."""
+    source = "def loop(x: Tensor):\n    for _ in range(20000):\n        x = x.neg()\n    return x"
+    loop = torch.jit.CompilationUnit(source).loop
+
+    def run(count: int) -> float:
+        def work() -> None:
+            x = torch.ones(4)
+            ready.wait()
+            times.append(cpu_ns(lambda: loop(x)))
+
+        ready, times = threading.Barrier(count), []
+        workers = [threading.Thread(target=work) for _ in range(count)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        return float(np.mean(times))
+
+    def cost(count: int) -> float:
+        plain = run(count)
+        with torch_ext.profile():
+            return run(count) - plain
+
+    for _ in range(3):
+        cost(1)
+    one, two = np.array([(cost(1), cost(2)) for _ in range(80)]).T
+    print("\nThreads")
+    show("  cost of an event with two recording at once, against one", ratio(two, one), 1.1)
+
+
+def accuracy() -> None:
+    print("\nReported time of an op, against an unprofiled loop of it (whose time includes Python's call)")
+    for size, count in ((8, 2000), (64, 500), (256, 50)):
+        x, plain, ours, theirs = torch.randn(size, size), [], [], []
+
+        def loop(x: torch.Tensor = x, count: int = count) -> None:
+            for _ in range(count):
+                x.mm(x)
+
+        for _ in range(20):
+            start = time.perf_counter_ns()
+            loop()
+            plain.append((time.perf_counter_ns() - start) / count)
+            with torch_ext.profile() as prof:
+                loop()
+            ours += [row["mean_ns"] for row in prof.totals().to_pylist() if row["name"] == "aten::mm"]
+            with torch_profiler() as peer:
+                loop()
+            events = peer.profiler.kineto_results.events()
+            theirs.append(np.mean([event.duration_ns() for event in events if event.name() == "aten::mm"]))
+        for name, times in (("torch_ext", ours), ("torch.profiler", theirs)):
+            error = ratio(100 * (np.array(times) - plain), np.array(plain))
+            show(
+                f"  error of {name}, {size}x{size} product of {np.median(plain) / 1000:.1f} us",
+                error,
+                unit="%",
+            )
+
+
+def drift() -> None:
+    readings = []
+    with torch_ext.profile() as prof:
+        for _ in range(61):
+            for _ in range(20):  # the last is warm
+                with torch_ext.annotate("reading"):
+                    now = time.monotonic_ns()
+            readings.append(now)
+            time.sleep(1)
+    error = prof.events["start_ns"].to_numpy()[19::20] - np.array(readings)
+    print("\nThe clock")
+    show("  widest drift from the monotonic clock over a minute", float(np.ptp(error)) / 1000, unit="us")
+
+
+SECTIONS = {section.__name__: section for section in (step, others, sampling, idle, threads, accuracy, drift)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or SECTIONS:
+        SECTIONS[name]()
