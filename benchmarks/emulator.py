@@ -60,11 +60,9 @@ def main() -> None:
         ("step of width 256 (input 8x64)", 256, (8, 64), 30, 1.05),
     ):
         cpu, mps, ratio = compare(width, batch, rounds)
-        print(
-            f"{name}: cpu {cpu * 1e3:.1f} ms, mps {mps * 1e3:.1f} ms, {ratio:.2f}x (target: at most {target}x)"
-        )
+        print(f"{name}: cpu {cpu * 1e3:.1f} ms, mps {mps * 1e3:.1f} ms, {ratio:.2f}x (target {target}x)")
     starts = [float(subprocess.check_output([sys.executable, "-c", SWITCH_ON])) for _ in range(3)]
-    print(f"switching on: {statistics.median(starts):.3f} s (target: under 0.5 s)")
+    print(f"switching on: {statistics.median(starts):.3f} s (target 0.5 s)")
 
 
 if __name__ == "__main__":

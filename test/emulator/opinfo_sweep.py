@@ -1,16 +1,18 @@
-"""Runs torch's OpInfo database on the emulated device, against the CPU and against torch's record of real Macs.
+"""Runs torch's OpInfo database on the emulated device, against the CPU and torch's record of real Macs.
 
-    python test/emulator/opinfo_sweep.py [-v] [--dtype float32] [NAME ...]
+    python test/emulator/opinfo_sweep.py [-v] [--quick] [--dtype float32] [NAME ...]
 
 It exits with 1 if a value differs from the CPU's, if the device refuses what a Mac runs, or if too few of the
 float32 failures of a Mac reproduce.
 """
 
 import argparse
+import ast
 import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import itertools
 import sys
 import warnings
@@ -26,6 +28,7 @@ from torch_ext.emulator import emulate
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
 LEAST_REPRODUCED = 52
+QUICK_SAMPLES = 4
 
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 UNINITIALIZED |= {"resize_", "resize_as_"}
@@ -84,11 +87,9 @@ def mac_runs(op, dtype, backward):
     )
 
 
+@functools.cache
 def unimplemented_in_float32():
     """The keys of UNIMPLEMENTED_XFAILLIST that cover float32. The list is a local of its function."""
-    import ast
-    import inspect
-
     from torch.testing._internal import common_mps
 
     table = next(
@@ -179,7 +180,7 @@ def check(key, dtype, backward, most_samples=None):
         cpu_arguments = tree_map(to_cpu, arguments)
         torch.mps.manual_seed(0)
         try:
-            # A Mac differentiates attention by its plain formula, which rounds otherwise than the CPU's fused one.
+            # A Mac differentiates attention by its plain formula, where the CPU has a fused kernel.
             with sdpa_kernel(SDPBackend.MATH) if backward else contextlib.nullcontext():
                 expected = run(op, cpu_arguments, backward)
         except Exception:
@@ -194,7 +195,7 @@ def check(key, dtype, backward, most_samples=None):
             continue
         if expected is not None:
             try:
-                # torch's Python code for a chunked loss adds up in another order on mps: one rounding is allowed.
+                # torch's own chunked loss adds up in another order on mps: one rounding is allowed.
                 reordered = isinstance(sample.kwargs.get("options"), torch.nn.LinearCrossEntropyOptions)
                 compare(got, expected, key not in UNINITIALIZED and not has_drawn(), reordered)
             except AssertionError as error:
@@ -209,8 +210,14 @@ def has_drawn():
     return bool(torch.mps.get_rng_state()[-8:].any())
 
 
-def sweep(keys, dtypes=DTYPES, most_samples=None):
-    for key, dtype, backward in itertools.product(keys, dtypes, (False, True)):
+def quick_part():
+    """Every entry in float32, and in one of the other dtypes."""
+    others = itertools.cycle(DTYPES[1:])
+    return [(key, dtype) for key in database() for dtype in (torch.float32, next(others))]
+
+
+def sweep(entries, quick):
+    for (key, dtype), backward in itertools.product(entries, (False, True)):
         op = database()[key]
         supported = op.supported_backward_dtypes if backward else op.supported_dtypes
         if dtype not in {*supported("cpu"), *supported("mps")}:
@@ -221,7 +228,10 @@ def sweep(keys, dtypes=DTYPES, most_samples=None):
             mock.patch("torch.testing._utils.freeze_rng_state", contextlib.nullcontext),
         ):
             warnings.simplefilter("ignore")
-            outcome = check(key, dtype, backward, most_samples)
+            in_full = not quick or (
+                dtype == torch.float32 and not backward and key in unimplemented_in_float32()
+            )
+            outcome = check(key, dtype, backward, None if in_full else QUICK_SAMPLES)
         yield Result(
             key, dtype, "backward" if backward else "forward", outcome, mac_runs(op, dtype, backward)
         )
@@ -233,14 +243,16 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="entries to run; the default is all")
     parser.add_argument("--dtype", choices=[str(dtype)[6:] for dtype in DTYPES])
+    parser.add_argument("--quick", action="store_true", help="a third of the dtypes, and the first samples")
     parser.add_argument("-v", "--verbose", action="store_true", help="print every result, not only faults")
     options = parser.parse_args()
     if unknown := set(options.names) - set(database()):
         parser.error(f"no such entries: {sorted(unknown)}")
+    dtypes = [getattr(torch, options.dtype)] if options.dtype else DTYPES
+    entries = quick_part() if options.quick else itertools.product(options.names or database(), dtypes)
+    torch.set_num_threads(1)
     results = []
-    for result in sweep(
-        options.names or database(), [getattr(torch, options.dtype)] if options.dtype else DTYPES
-    ):
+    for result in sweep(entries, options.quick):
         results.append(result)
         if options.verbose or result.is_fault:
             print("FAULT" if result.is_fault else "     ", result, flush=True)
@@ -254,11 +266,10 @@ def main():
     refused = {
         r.key for r in results if r[1:3] == (torch.float32, "forward") and r.outcome.status == "refused"
     }
-    print(
-        f"{len(known & refused)} of a Mac's {len(known)} float32 failures reproduce (target {LEAST_REPRODUCED})"
-    )
+    count = len(known & refused)
+    print(f"{count} of a Mac's {len(known)} float32 failures reproduce (target {LEAST_REPRODUCED})")
     print("not reproduced:", *sorted(known - refused))
-    return bool(faults) or len(known & refused) < LEAST_REPRODUCED
+    return bool(faults) or count < LEAST_REPRODUCED
 
 
 if __name__ == "__main__":

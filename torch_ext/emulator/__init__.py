@@ -4,7 +4,7 @@ No module here imports torch at its top: torch's own import may be what is impor
 """
 
 from .reports import ConcurrentUseWarning, HazardWarning, UploadRaceWarning
-from .switch import emulate, ensure_device, is_emulated, metal_works, start_from_environment
+from .switch import emulate, ensure_device, is_emulated, metal_works, remember_seed, start_from_environment
 
 __all__ = [
     "ConcurrentUseWarning",
@@ -14,5 +14,6 @@ __all__ = [
     "ensure_device",
     "is_emulated",
     "metal_works",
+    "remember_seed",
     "start_from_environment",
 ]

@@ -28,6 +28,8 @@ def parse_memory(memory: int | str) -> int:
         if not match or match[2] not in _UNITS:
             raise ValueError(f"memory must be a size such as '8GiB' or '500MB', not {memory!r}")
         size = int(float(match[1]) * _UNITS[match[2]])
+    elif isinstance(memory, float) and memory.is_integer():
+        size = int(memory)
     elif isinstance(memory, bool) or not hasattr(memory, "__index__"):
         raise TypeError(f"memory must be a whole number of bytes or a string such as '8GiB', not {memory!r}")
     else:

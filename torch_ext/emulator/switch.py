@@ -7,6 +7,7 @@ from . import patches, reports, settings
 
 _lock = threading.RLock()
 _on = False
+_early_seed: tuple[int, int] | None = None  # the device's, and the CPU's at that time
 # Set by the pytest plugin, which asks again and reports a refusal better than a failed `import torch` does.
 refusal_can_wait = False
 
@@ -73,6 +74,14 @@ def ensure_device() -> None:
     )
 
 
+def remember_seed(seed: int) -> None:
+    """Keeps a seed for a device that is not on yet. A later ``torch.manual_seed`` outranks it."""
+    global _early_seed
+    import torch
+
+    _early_seed = torch.Generator().manual_seed(int(seed)).initial_seed(), torch.initial_seed()
+
+
 def start_from_environment() -> None:
     """Called at the end of ``import torch``."""
     if not settings.is_requested():
@@ -89,6 +98,8 @@ def _start() -> bool:
     global _on
     if _on:
         return False
+    import torch
+
     from .._native import load
     from . import op_table
 
@@ -101,6 +112,8 @@ def _start() -> bool:
     native.set_macos_version(*settings.DEFAULT_MACOS_VERSION)
     native.start(*(table[key] for key in op_table.KEYS), falls_back, reports)
     patches.apply(native)
+    if _early_seed is not None and _early_seed[1] == torch.initial_seed():
+        torch.mps.manual_seed(_early_seed[0])
     _on = True
     return True
 

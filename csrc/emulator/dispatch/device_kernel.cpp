@@ -11,6 +11,8 @@
 namespace torch_ext::emulator {
 namespace {
 
+constexpr const char* kNotOnDevice = " Placeholder storage has not been allocated on MPS device!";
+
 bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
@@ -55,7 +57,7 @@ void convert_tensors(c10::IValue& value, Convert convert) {
     phrase = c10::str(" Tensor for argument '", argument, "' is on CPU, but expected it to be on GPU.");
   } else if (is_one_of(op, {"aten::index_select", "aten::gather", "aten::bmm", "aten::native_layer_norm",
                             "aten::native_batch_norm", "aten::nll_loss_forward", "aten::_lstm_mps"})) {
-    phrase = " Placeholder storage has not been allocated on MPS device!";
+    phrase = kNotOnDevice;
   }
   TORCH_CHECK(false,
               "Expected all tensors to be on the same device, but found at least two devices, mps:0 and ",
@@ -73,6 +75,7 @@ void DeviceKernel::study(const c10::OperatorHandle& op) {
     const c10::Argument& argument = schema.arguments()[position];
     if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator_ = position;
     if (holds(argument.type(), c10::TypeKind::DeviceObjType)) device_ = position;
+    if (holds(argument.real_type(), c10::TypeKind::ScalarTypeType)) dtype_ = position;
     if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
     const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     const bool is_index = indexes && argument.name() == "indices";
@@ -96,6 +99,10 @@ void DeviceKernel::check_tensors(const c10::FunctionSchema& schema,
       }
       TORCH_CHECK(!reads_back_masks_ || parameter.position != 0 || !tensor.is_cpu(),
                   "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
+      // A generator of the device draws an op to it, though all its tensors are on the CPU.
+      TORCH_CHECK(!generator_ || !arguments[*generator_].isGenerator() ||
+                      arguments[*generator_].toGenerator().device().is_cpu(),
+                  "Expected a 'cpu' device type for generator but found 'mps'.", kNotOnDevice);
       refuse_mixed_devices(schema, parameter.position, tensor.device());
     });
   }
@@ -121,6 +128,7 @@ void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet
 
   Occupancy occupancy(schema.name());
   check_tensors(schema, all);
+  if (dtype_ && !all[*dtype_].isNone()) check_can_exist(all[*dtype_].toScalarType(), 0);
   for (const Limit& limit : limits_) limit({schema, all});
   if (waits_for_stream(all)) finish_copies();
   if (generator_) {

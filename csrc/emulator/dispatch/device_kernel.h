@@ -31,7 +31,7 @@ class DeviceKernel final : public c10::OperatorKernel {
   c10::KernelFunction stand_in_;
   std::once_flag studied_;
   std::vector<TensorParameter> tensors_;
-  std::optional<size_t> generator_, device_;
+  std::optional<size_t> generator_, device_, dtype_;
   std::vector<Limit> limits_;
   bool widens_ = false;
   bool reads_back_ = false;

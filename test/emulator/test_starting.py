@@ -1,0 +1,201 @@
+"""When and how the device comes on. Each case needs a process in which it is still off."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_ext
+from torch_ext.emulator import settings
+
+pytestmark = pytest.mark.emulator
+
+
+def environment(**variables):
+    return {"env": {**os.environ, **variables}}
+
+
+def test_it_is_off_until_asked_for_and_can_start_late(run_python):
+    result = run_python("""
+        import sys, warnings, torch
+        assert [name for name in sys.modules if name.startswith("torch_ext.")] == ["torch_ext._autoload"]
+        import torch_ext.mps
+        names = dir(torch.mps)
+        torch.manual_seed(7)
+        with torch_ext.profile():
+            torch.ones(1, requires_grad=True).sum().backward()
+        assert not torch_ext.mps.is_available() and not torch.backends.mps.is_available()
+        assert not torch.accelerator.is_available() and not torch.ones(1).is_pinned()
+        assert torch.get_device_module() is not torch.mps and not torch_ext.mps.is_emulated()
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch_ext.mps.synchronize()
+            torch_ext.mps.synchronize()
+            torch_ext.mps.emulate()
+        assert [(w.filename, w.lineno) for w in caught] == [(__file__, 16)], caught
+        assert torch.backends.mps.is_available() and torch.mps.is_available() and torch_ext.mps.is_emulated()
+        assert torch.get_device_module() is torch.mps and dir(torch.mps) == names
+        x = torch.rand(3, device="mps", requires_grad=True)
+        x.square().sum().backward()
+        assert torch.equal(x.grad, 2 * x)
+        print(x.tolist())
+    """)
+    torch.manual_seed(7)
+    assert result.stdout == f"{torch.rand(3, device='mps').tolist()}\n"
+
+
+def test_a_refused_start_says_what_to_do_and_changes_nothing(run_python):
+    run_python("""
+        import os, pytest, torch, torch_ext.mps
+        from unittest import mock
+
+        def beside(kind):
+            return mock.patch("torch.accelerator.current_accelerator", return_value=torch.device(kind))
+
+        def refused(phrase):
+            for start in (torch_ext.mps.emulate, torch_ext.mps.synchronize):
+                with pytest.raises(RuntimeError, match=phrase):
+                    start()
+            assert not torch_ext.mps.is_emulated() and not torch._C._mps_is_available()
+
+        with beside("cuda"), mock.patch("torch.cuda.is_available", return_value=True):
+            refused('CUDA_VISIBLE_DEVICES=""')
+        with beside("xpu"):
+            refused("has xpu. Use the CPU build")
+        with mock.patch("torch._C._has_mps", True):
+            refused("Metal does not work on this Mac")
+            with mock.patch("torch._C._mps_is_available", return_value=True):  # a Mac where it does
+                torch_ext.mps.emulate(memory="1GiB")
+                assert not torch_ext.mps.is_emulated()
+        with mock.patch.dict(os.environ, PYTORCH_MPS_HIGH_WATERMARK_RATIO="0.5"):
+            refused("invalid low watermark ratio 1.4")
+
+        torch_ext.emulator.remember_seed(3)
+        os.environ.update(PYTORCH_MPS_HIGH_WATERMARK_RATIO="0.5", PYTORCH_MPS_LOW_WATERMARK_RATIO="0.4")
+        os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"  # too late, as on a Mac
+        torch_ext.mps.emulate(memory="8MiB", macos_version=(26, 1))
+        assert torch.mps._get_default_mps_generator().initial_seed() == 3
+        assert torch.mps.recommended_max_memory() == 2**23 and torch.backends.mps.is_macos_or_newer(26, 1)
+        held = torch.empty(2**20, device="mps")
+        with pytest.raises(RuntimeError, match="MPS backend out of memory.*max allowed: 4.00 MiB"):
+            torch.empty(1, device="mps")
+        with pytest.raises(NotImplementedError, match="before torch is imported"):
+            torch.linalg.matrix_exp(held[:1].view(1, 1))
+    """)
+
+
+@pytest.mark.parametrize("first", ["torch", "torch_ext.mps", "torch_ext.emulator"])
+def test_the_variable_starts_it_whatever_is_imported_first(run_python, first):
+    script = f"import {first}, torch; print(torch.ones(1, device='mps'), torch.backends.mps.is_available())"
+    result = run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1"))
+    assert (result.stdout, result.stderr) == ("tensor([1.], device='mps:0') True\n", "")
+
+
+@pytest.mark.parametrize(
+    "value, on", [("1", True), ("true", True), ("0", False), ("", False), (" Off", False)]
+)
+def test_values_of_the_variable(monkeypatch, value, on):
+    monkeypatch.setenv("TORCH_EXT_EMULATE_MPS", value)
+    assert settings.is_requested() is on
+
+
+def test_workers_by_fork_and_by_spawn(run_python):
+    script = """
+        import multiprocessing, torch
+        from torch.utils.data import DataLoader, Dataset
+
+        def gradient(device):
+            x = torch.ones(2, device=device, requires_grad=True)
+            (3 * x).sum().backward()
+            return x.grad.cpu()
+
+        class Gradients(Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                return gradient("cpu") * index + torch.backends.mps.is_available()
+
+        if __name__ == "__main__":
+            gradient("cpu"), gradient("mps")
+            in_flight = torch.ones(2, device="mps").to("cpu", non_blocking=True)
+            for method in ("fork", "spawn"):
+                batches = DataLoader(Gradients(), 2, num_workers=1, multiprocessing_context=method)
+                print(sum(batch.to("mps", non_blocking=True).sum() for batch in batches).item())
+            print(in_flight.tolist())
+    """
+    assert run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1")).stdout == "44.0\n44.0\n[1.0, 1.0]\n"
+
+
+CUDA_HOOKS = """
+#include <ATen/detail/CUDAHooksInterface.h>
+struct Built : at::CUDAHooksInterface {
+  bool isBuilt() const override { return true; }
+};
+extern "C" void pretend() { new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Built; }
+"""
+
+
+def test_a_cuda_build_with_no_gpu(run_python, tmp_path):
+    # What sets such a build apart is hooks that say they are built. A CPU build is given a pair.
+    folder = Path(torch.__file__).parent
+    command = [
+        "c++",
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        "-xc++",
+        "-",
+        f"-I{folder}/include",
+        f"-L{folder}/lib",
+    ]
+    subprocess.run(
+        [*command, "-ltorch_cpu", "-o", tmp_path / "hooks.so"], input=CUDA_HOOKS.encode(), check=True
+    )
+    script = """
+        import ctypes, torch, torch_ext
+        if torch.version.cuda is None:
+            ctypes.CDLL("./hooks.so").pretend()
+        print(torch.accelerator.current_accelerator())
+        torch_ext.mps.emulate()
+        print(torch.accelerator.current_accelerator(), torch.ones(1).pin_memory().is_pinned())
+        for device in ("cpu", "mps"):
+            x = torch.ones(1, device=device, requires_grad=True)
+            (2 * x).backward()
+            print(x.grad.item())
+    """
+    assert run_python(script, **environment(CUDA_VISIBLE_DEVICES="")).stdout == "cuda\nmps True\n2.0\n2.0\n"
+
+
+@pytest.mark.parametrize(
+    "options, error",
+    [
+        ({"memory": 0}, ValueError),
+        ({"memory": 2**70}, ValueError),
+        ({"memory": "lots"}, ValueError),
+        ({"memory": "8 GiBs"}, ValueError),
+        ({"memory": 0.5}, TypeError),
+        ({"memory": True}, TypeError),
+        ({"memory": 2**20, "macos_version": "13.6"}, ValueError),
+        ({"macos_version": "Sonoma"}, ValueError),
+    ],
+)
+def test_bad_settings_are_refused_and_change_nothing(options, error):
+    before = torch.mps.recommended_max_memory()
+    with pytest.raises(error, match=r"memory|mac"):
+        torch_ext.mps.emulate(**options)
+    assert torch.mps.recommended_max_memory() == before
+
+
+def test_spellings_of_settings():
+    assert [settings.parse_memory(size) for size in ("1.5 GiB", "2gb", "512", 8e9)] == [
+        3 << 29,
+        2e9,
+        512,
+        8e9,
+    ]
+    versions = [settings.parse_macos_version(version) for version in ("15", "14.10.1", (26, 1), 15.1)]
+    assert versions == [(15, 0), (14, 10), (26, 1), (15, 1)]
