@@ -7,7 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 # It takes "a:b" for an op, "train..." and "test..." for steps, and the rest for input, copies or overhead.
-_MEANINGFUL = r"^([^:]*:([^:]|$)|train|test|TraceContext|Eager|FunctionRun|Memory(A|Dea)llocation$|(?i:iterator|memcpy))"
+_MEANINGFUL = (
+    r"^([^:]*:([^:]|$)|train|test|TraceContext|Eager|FunctionRun"
+    r"|Memory(A|Dea)llocation$|(?i:iterator|memcpy))"
+)
 _OP_TYPE = re.compile(r"[A-Z_]\w*|[a-z_][a-z0-9_]*", re.ASCII)
 _XPROF_STATS = (
     "group_id",

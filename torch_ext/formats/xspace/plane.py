@@ -21,7 +21,7 @@ class Plane:
         self._body: list[Chunk] = []
 
     def event_names(self, names: pa.Array, shown: pa.Array | None = None) -> pa.Array:
-        """Enters names, with what to display in place of some. Gives the field by which an event takes each."""
+        """Enters names, and what to display for some. Gives the field by which an event takes each."""
         ids = wire.integers(1, np.arange(len(names)) + self._event_count + 1)
         self._event_count += len(names)
         if len(names):

@@ -99,7 +99,7 @@ class _Space:
             name = self._metadata.threads.get(int(thread[row])) or f"{word} {thread[row]}"
             lines.append((number + 1, f"{name} (overlapping)" if lane[row] else name, count))
         pieces = [
-            self._heads(plane, rows),
+            *self._heads(plane, rows),
             *self._timing(plane),
             *self._step_marks(plane),
             *self._details(plane),
@@ -116,27 +116,34 @@ class _Space:
         codes[slice(None) if is_all else rows] = groups
         return wire.looked_up(codes, [encode(row) for row in rows[examples].tolist()])
 
-    def _heads(self, plane: Plane, rows: np.ndarray) -> Piece:
-        def encode(row: int) -> bytes:
-            name, module = str(self._name.at(row)), self._module.at(row)
-            stats: dict[str, object] = {"module": module} if module else {}
-            if self._kind.at(row) == "op":
-                stats["tf_op"] = names.framework_op(name, module, self._backward[row])
-            if name.startswith("enumerate(DataLoader)"):
-                stats["_ipl_stage_name"] = "DataLoader"
-            return plane.event_name(*names.event_name(name)) + _stats(plane, stats)
+    def _heads(self, plane: Plane, rows: np.ndarray) -> list[Piece]:
+        """Each event's name, and the stats that follow from its name and its module."""
+        distinct = self._events["name"].chunk(0).dictionary
+        is_used = np.bincount(self._name.codes[rows], minlength=len(distinct)) > 0
+        ids = plane.event_names(*names.event_names(distinct.filter(is_used)))
+        is_op = self._kind.among("op")
+        is_input = self._name.where(lambda name: name.startswith("enumerate(DataLoader)"))
 
-        keys = [self._kind.codes, self._name.codes, self._module.codes, self._backward.view(np.int8)]
-        return self._by_group(rows, keys, encode)
+        def encode(row: int) -> bytes:
+            module = self._module.at(row)
+            stats: dict[str, object] = {"module": module} if module else {}
+            if is_op[row]:
+                stats["tf_op"] = names.framework_op(str(self._name.at(row)), module, self._backward[row])
+            return _stats(plane, stats | ({"_ipl_stage_name": "DataLoader"} if is_input[row] else {}))
+
+        op = np.where(is_op, self._name.codes, -1)
+        keys = [op, self._module.codes, self._backward.view(np.int8), is_input.view(np.int8)]
+        place = np.cumsum(is_used, dtype=np.int32) - 1
+        return [wire.looked_up(place[self._name.codes], ids), self._by_group(rows, keys, encode)]
 
     def _timing(self, plane: Plane) -> list[Piece]:
         return [self._offsets(self._start), self._durations, *self._group_ids(plane)]
 
     def _offsets(self, times: np.ndarray) -> Piece:
-        return lambda rows: wire.varints(lambda _: wire.varint(2 << 3), (times[rows] - self._zero) * 1000)
+        return lambda rows: wire.integers(2, (times[rows] - self._zero) * 1000)
 
     def _durations(self, rows: Rows) -> pa.Array:
-        return wire.varints(lambda _: wire.varint(3 << 3), self._duration_ps[rows])
+        return wire.integers(3, self._duration_ps[rows])
 
     def _group_ids(self, plane: Plane) -> list[Piece]:
         if len(self._steps) == 0:
@@ -201,6 +208,7 @@ class _Space:
             return
         size, op = numbers(self._events, "bytes"), text(self._events, "op")
         level, owner = np.zeros(len(size), np.int64), np.zeros(len(size), np.int32)
+        allocation, free = map(plane.event_name, ("MemoryAllocation", "MemoryDeallocation"))
         allocators: list[dict[str, object]] = []
         for device, own, history in histories(self._events):
             level[own], owner[own] = history, len(allocators)
@@ -208,7 +216,7 @@ class _Space:
             allocators.append({"allocator_name": device, "peak_bytes_in_use": peak, "bytes_available": 0})
 
         def encode(row: int) -> bytes:
-            name = plane.event_name("MemoryAllocation" if size[row] > 0 else "MemoryDeallocation")
+            name = allocation if size[row] > 0 else free
             maker = names.framework_op(op.at(row) or "", self._module.at(row), self._backward[row])
             stats = {"tf_op": maker.partition(":")[0]} if op.at(row) else {}
             return name + _stats(plane, allocators[owner[row]] | stats)
