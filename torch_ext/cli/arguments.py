@@ -136,14 +136,13 @@ def _capture(parser: argparse.ArgumentParser) -> None:
         "addresses", metavar="HOST:PORT[,...]", help="the jobs, which all start at one moment"
     )
     parser.add_argument(
-        "-o",
-        "--logdir",
-        "--output",
-        dest="logdir",
+        "logdir",
+        nargs="?",
         metavar="DIR",
         default="profiles",
-        help="a folder or fsspec URL, in TensorBoard's layout (default: %(default)s)",
+        help="where to save, in TensorBoard's layout: a folder or an fsspec URL (default: %(default)s)",
     )
+    parser.add_argument("-o", "--output", "--logdir", metavar="DIR", help="another way to give DIR")
     options: list[tuple[str, dict[str, Any], str]] = [
         ("--duration-ms", {"default": 1000, "metavar": "MS"}, "how long to record"),
         ("--delay-ms", {"default": 0, "metavar": "MS"}, "how long to wait first"),

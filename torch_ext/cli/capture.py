@@ -22,7 +22,7 @@ def execute(arguments: argparse.Namespace) -> int:
         with _retries_shown(), progress(f"Capturing {arguments.addresses}"):
             folder = trace(
                 arguments.addresses,
-                arguments.logdir,
+                arguments.output or arguments.logdir,
                 duration_ms=arguments.duration_ms,
                 num_tracing_attempts=arguments.attempts,
                 host_tracer_level=arguments.host_tracer_level,

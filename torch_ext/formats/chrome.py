@@ -20,7 +20,7 @@ from ..events.columns import Text, group, has_any, nullable, numbers, put, text
 from ..events.metadata import Metadata
 from ..events.nesting import tracks
 from .files import PathLike, atomic_write
-from .json_columns import Piece, constant, field, joined, looked_up, microseconds
+from .json_columns import Piece, constant, encoded, field, joined, looked_up, microseconds
 
 CATEGORIES = {
     "op": "cpu_op",
@@ -83,6 +83,8 @@ def stack_from_argument(argument: str) -> str | None:
 
 def attributes_among(arguments: dict[str, Any]) -> dict[str, Any]:
     """The attributes of an event that we exported."""
+    if _RESERVED.issuperset(arguments):
+        return {}
     return {
         key[:-1] if key.rstrip("_") in _RESERVED else key: value
         for key, value in arguments.items()
@@ -95,7 +97,7 @@ def _preamble(metadata: Metadata, headers: list[dict[str, Any]]) -> str:
     if metadata.rank is not None:
         fields["distributedInfo"] = {"rank": metadata.rank, "world_size": metadata.world_size}
     fields |= {"baseTimeNanoseconds": metadata.origin_unix_ns, "torch_ext": _parsed(metadata.to_json())}
-    return f'{json.dumps(fields)[:-1]},\n"traceEvents": [\n' + ",\n".join(map(json.dumps, headers))
+    return f'{encoded(fields)[:-1]},\n"traceEvents": [\n' + ",\n".join(map(encoded, headers))
 
 
 def _pid(metadata: Metadata, rank: int) -> int:
@@ -144,7 +146,7 @@ def _pieces(events: pa.Table, places: Text, streams: Text) -> list[Piece]:
         fields.append(field("step_num", nullable(numbers(events, "step"), kind.among("step"))))
     if has_any(events, "label"):
         fields.append(field("Label", _quoted(events["label"].chunk(0))))
-    closings = _rendered(kind, lambda value: f'"kind":{json.dumps(value)}}}}}')
+    closings = _rendered(kind, lambda value: f'"kind":{encoded(value)}}}}}')
     return [
         looked_up(Text(groups, openings), places),
         microseconds(numbers(events, "start_ns"), ',"dur":'),
@@ -175,11 +177,11 @@ def _rendered(column: Text, render: Callable[[str], str]) -> Text:
 
 def _opening(kind: str, name: str, instant: bool) -> str:
     phase = '"i","s":"t"' if instant else '"X"'
-    return f',\n{{"ph":{phase},"cat":{json.dumps(CATEGORIES.get(kind, kind))},"name":{json.dumps(name)}'
+    return f',\n{{"ph":{phase},"cat":{encoded(CATEGORIES.get(kind, kind))},"name":{encoded(name)}'
 
 
 def _argument(key: str, value: object) -> str:
-    return f"{json.dumps(key)}:{json.dumps(value)},"
+    return f"{encoded(key)}:{encoded(value)},"
 
 
 def _json_argument(key: str, value: str) -> str:
@@ -224,13 +226,13 @@ def _memory_device(device: str) -> str:
 def _counters(events: pa.Table, metadata: Metadata) -> Iterator[tuple[int, list[Piece]]]:
     for device, rows, level in histories(events):
         pid = _pid(metadata, int(numbers(events, "rank")[rows[0]]))
-        opening = f',\n{{"ph":"C","name":{json.dumps(f"{device} memory")},"pid":{pid},"tid":0,"ts":'
+        opening = f',\n{{"ph":"C","name":{encoded(f"{device} memory")},"pid":{pid},"tid":0,"ts":'
         time = microseconds(numbers(events, "start_ns")[rows], ',"args":{')
         yield len(rows), [constant(opening), time, field("bytes", pa.array(level), closing="}}")]
 
 
 def _quoted(strings: pa.Array) -> pa.Array:
     if pc.any(pc.match_substring_regex(strings, r'[\x00-\x1f"\\]')).as_py():
-        quoted = [None if value is None else json.dumps(value) for value in strings.to_pylist()]
+        quoted = [None if value is None else encoded(value) for value in strings.to_pylist()]
         return pa.array(quoted, pa.string())
     return pc.binary_join_element_wise('"', strings, '"', "")

@@ -1,5 +1,7 @@
 """Builds JSON text from columns. Joining Arrow strings is much faster than an encoder called per row."""
 
+import json
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +14,17 @@ from ..events.columns import Text, group
 Piece = Callable[[slice], list[pa.Array | pa.Scalar]]
 
 _MOST_COMBINED_BYTES = 32 << 20
+_ESCAPE = re.compile(r'\\(?:(\\)(?=")|.)')
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def encoded(value: object) -> str:
+    """JSON as Perfetto needs it: it shows escaped letters as escapes, and fails on a final backslash."""
+    text = _encode(value)
+    if '\\\\"' in text:
+        text = _ESCAPE.sub(lambda escape: escape[0] if escape[1] is None else r"\u005c", text)
+    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
 
 
 def constant(value: str) -> Piece:

@@ -120,10 +120,7 @@ class Gathered:
                 )
                 self._parts[name].append((self.size, _codes(self._values[name], keys)[rows]))
         if kinds := field("kind"):  # our own export, whose other arguments are attributes
-            found = (
-                _attributes(t) if k and a.bytes is None else None
-                for t, k, a in zip(texts, kinds, arguments, strict=True)
-            )
+            found = (_attributes(text) if kind else None for text, kind in zip(texts, kinds, strict=True))
             self._parts["attributes"].append((self.size, _codes(self._values["attributes"], found)[rows]))
 
     def heads(self) -> tuple[np.ndarray, list[Head]]:

@@ -6,7 +6,6 @@ import pyarrow as pa
 from ...events.attribution import charge_backward
 from ...events.columns import Text, group, has_any, numbers, put, text
 from ...events.nesting import nearest, nest
-from ...events.steps import assign_phases
 
 NONE = np.iinfo(np.int64).min  # an identifier that an event lacks
 _MOST_FORWARD_THREADS = 64
@@ -34,10 +33,10 @@ def sequence_keys(sequence: np.ndarray, forward_thread: np.ndarray, thread: np.n
 
 
 def charge_device_rows(rows: pa.Table) -> pa.Table:
-    """Gives each kernel and copy the op that launched it, with that op's module, stack, shapes and phase."""
+    """Gives each kernel and copy the op that launched it, with that op's module, stack and shapes."""
     if "correlation" not in rows.column_names:
         return rows
-    rows = assign_phases(charge_backward(nest(rows)))
+    rows = charge_backward(nest(rows))
     kind = text(rows, "kind")
     correlation, external = numbers(rows, "correlation"), numbers(rows, "external")
     kernels, is_op = np.flatnonzero(kind.among("device")), kind.among("op")
@@ -51,7 +50,7 @@ def charge_device_rows(rows: pa.Table) -> pa.Table:
 
     charged = text(rows, "op").overlaid(kernels[op >= 0], text(rows, "name").take(op[op >= 0]))
     rows = put(rows, op=charged)
-    for column in ("module", "stack", "shapes", "dtypes", "phase"):
+    for column in ("module", "stack", "shapes", "dtypes"):
         if has_any(rows, column):
             codes, values = text(rows, column)
             codes = codes.copy()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 _NAME_OPENS = re.compile(r'"name"\s*:\s*"')
 _NAME_CLOSES = re.compile(r'"\s*,\s*"(?:pid|ph|tid|ts|cat)"\s*:\s*[-\d"]')
+_LONGEST_NAME = 1 << 16
 _ARGUMENTS = re.compile(r',\s*"args"\s*:')
 _VALID_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})*"'
 # A quote ends a string only where JSON could go on from it.
@@ -25,8 +26,22 @@ def repairs(event: str) -> Iterator[str]:
     yield named
     yield mend(named)
     yield mend(event)
-    if arguments := _ARGUMENTS.search(named):
-        yield named[: arguments.start()] + "}"
+
+
+def without_arguments(event: str) -> str:
+    arguments = _ARGUMENTS.search(event)
+    return event[: arguments.start()] + "}" if arguments else event
+
+
+def end_of_name(text: str, start: int, end: int) -> int:
+    """Where the name that begins between ``start`` and ``end`` ends, if in the same event. Else ``start``."""
+    opening = _NAME_OPENS.search(text, start, end)
+    closing = opening and _NAME_CLOSES.search(text, opening.end(), opening.end() + _LONGEST_NAME)
+    return (
+        closing.end()
+        if opening and closing and text.find('"ph"', opening.end(), closing.start()) < 0
+        else start
+    )
 
 
 def mend(text: str) -> str:

@@ -152,9 +152,10 @@ def _add_their_columns(
     columns["module"] = gathered.text("module", lambda path: ".".join(_SCRIPT_MODULE.findall(path)) or None)
     if gathered.has("sequence"):
         sequence = np.where(kind.among("op"), gathered.array("sequence", null=NONE), NONE)
-        columns["sequence"] = _present(
-            sequence_keys(sequence, gathered.array("forward_thread"), columns["thread"])
-        )
+        forward_thread = gathered.array("forward_thread")
+        columns["sequence"] = _present(sequence_keys(sequence, forward_thread, columns["thread"]))
+        # What autograd recorded is forward, even outside a module.
+        columns["phase"] = Text(np.where((sequence >= 0) & (forward_thread <= 0), 0, -1), ["forward"])
     if gathered.has("concrete"):  # only a convolution's FLOPs depend on more than shapes
         concrete = gathered.text("concrete", bytes.decode)
         used, codes = np.unique(

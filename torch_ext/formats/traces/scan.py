@@ -3,6 +3,7 @@
 A block is cut between two events and decoded in one call. One that fails is taken event by event.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from .repair import mend, repairs
+from .repair import end_of_name, mend, repairs, without_arguments
 from .source import MAX_DEPTH, MAX_EVENT_BYTES, Source, TraceError
 
 MAX_DAMAGED = 1000
@@ -21,7 +22,7 @@ _BARE_ARRAY = re.compile(rf"\s*\[(?=\s*(?:\]\s*\Z|{_FIRST_KEY}))")
 _EVENTS_KEY = re.compile(r'"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rf"\}}(?=[\s,]*{_FIRST_KEY})")
 _GAP = re.compile(r"[\s,\0]*")
-_LAST = re.compile(r"\}(?=[\s,]*\])")
+_LAST = re.compile(r'\}(?=[\s,]*(?:\]|(?:\{[\s"\w]*)?\Z))')  # before the list's end, or the file's
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"?', re.DOTALL)
 _NOT_BRACKET = re.compile(r"[^][{}]+")
 
@@ -70,7 +71,7 @@ class Scan:
         text = ""
         while len(text) <= MAX_EVENT_BYTES and (block := self._source.read()):
             text += block
-            if bare := _BARE_ARRAY.match(text):
+            if (bare := _BARE_ARRAY.match(text)) and ('"ph"' in text or "{" not in text):
                 return "", text[bare.end() :]
             if text.lstrip()[:1] not in ("{", ""):
                 break
@@ -120,38 +121,44 @@ def _skip_gap(text: str, start: int) -> int:
 
 def _read_event(text: str, start: int, end: int, more: bool) -> tuple[Event | None, int]:
     """The event at ``start``, which seems to reach to ``end``, and its end: ``start`` if unknown yet."""
-    piece = text[start:end]
     try:
-        return _decode_one(piece), end
+        if event := _whole(_decode_one(text[start:end])):
+            return event, end
+    except msgspec.ValidationError:
+        pass
     except msgspec.DecodeError as error:
-        well_formed = (
-            isinstance(error, msgspec.ValidationError) or "trunc" in str(error) or "trail" in str(error)
-        )
-    if well_formed:  # so far: the end was a wrong guess, or a field has the wrong type
-        try:
-            end = json.JSONDecoder().raw_decode(text, start)[1]
-            return _repaired(text[start:end]), end
-        except ValueError as error:
-            if more and not _BETWEEN.search(text, getattr(error, "pos", start)):
-                return None, start
-    if event := _repaired(piece, keep_arguments=True):
-        return event, end
-    lasts = [match.end() for match in islice(_LAST.finditer(piece), 4)]  # the list may end in this piece
-    for length in lasts:
-        if event := _repaired(piece[:length], keep_arguments=True):
-            return event, start + length
-    if end < len(text):
-        return _repaired(piece), end
-    return (_repaired(piece[: lasts[-1]]), start + lasts[-1]) if lasts else (None, end)
+        if "truncated" in str(error) or "trailing" in str(
+            error
+        ):  # well formed so far: a wrong guess at the end
+            try:
+                true_end = json.JSONDecoder().raw_decode(text, start)[1]
+                if event := _repaired(text[start:true_end]):
+                    return event, true_end
+            except ValueError as fault:
+                if more and not _BETWEEN.search(text, getattr(fault, "pos", start)):
+                    return None, start
+    past_name = end_of_name(text, start, end)  # a name may look like the end of an event, or of them all
+    if past_name > end:
+        between = _BETWEEN.search(text, past_name)
+        end = between.end() if between else len(text)
+    lasts = [match.end() for match in islice(_LAST.finditer(text, past_name, end), 4)]
+    for guess in (end, *lasts):
+        if event := _repaired(text[start:guess]):
+            return event, guess
+    return (_repaired(without_arguments(text[start:end])) if end < len(text) else None), end
 
 
-def _repaired(piece: str, keep_arguments: bool = False) -> Event | None:
-    for attempt in islice(repairs(piece), 3 if keep_arguments else None):
-        try:
-            return _decode_one(attempt)
-        except msgspec.DecodeError:
-            continue
+def _repaired(piece: str) -> Event | None:
+    for attempt in repairs(piece):
+        with contextlib.suppress(msgspec.DecodeError):
+            if event := _whole(_decode_one(attempt)):
+                return event
     return None
+
+
+def _whole(event: Event) -> Event | None:
+    """A quote in a name can close an event before its time is given."""
+    return event if event.ph == "M" or bytes(event.ts) != b"null" else None
 
 
 def _fields(text: str) -> dict[str, Any]:

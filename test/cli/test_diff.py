@@ -1,0 +1,114 @@
+import json
+
+import pytest
+import torch
+from cli import made_up
+from cli.made_up import MS
+
+import torch_ext
+
+
+@pytest.fixture
+def diff(cli):
+    def run(before, after, *words):
+        before.save("a.parquet")
+        after.save("b.parquet")
+        return cli("diff", "a.parquet", "b.parquet", *words)
+
+    return run
+
+
+@pytest.fixture
+def gate(diff):
+    def run(before, after, limit="10%"):
+        status, out, _ = diff(before, after, "--fail-above", limit, "--json")
+        found = {(each["scope"], each["name"]) for each in json.loads(out)["regressions"]}
+        assert status == bool(found)
+        return found
+
+    return run
+
+
+def test_figures_are_per_step_whatever_the_number_of_steps(diff):
+    after = made_up.training(steps=300, slower={"aten::op_a1": 4}, size=2048)
+    result = json.loads(diff(made_up.training(steps=6), after, "--json").out)
+    assert result["total"]["time_ns"] == {"before": 11_020_000, "after": 14_020_000}
+    assert result["peak_memory"] == {"cpu": {"before": 10_240, "after": 20_480}}
+    assert result["ops"][0] == {
+        "name": "aten::op_a1",
+        "time_ns": {"before": MS, "after": 4 * MS},
+        "device_ns": {"before": 0, "after": 0},
+        "calls": {"before": 1, "after": 1},
+        "bytes": {"before": 1024, "after": 2048},
+    }
+    assert [(row["name"], row["time_ns"]["after"]) for row in result["modules"][:3]] == [
+        ("net", 13_020_000),
+        ("net.a", 8_010_000),
+        ("net.a.1", 4_002_000),
+    ]
+
+
+def test_the_text_names_what_failed(diff):
+    before, after = made_up.training(), made_up.training(slower={"aten::op_a1": 4})
+    assert diff(before, after).status == 0
+    status, out, _ = diff(before, after, "--fail-above", "10")
+    assert status == 1
+    assert out.splitlines()[-3:] == [
+        "- the step: 11.0 ms -> 14.0 ms (+27.2%)",
+        "- op aten::op_a1: 1.00 ms -> 4.00 ms (+300.0%)",
+        "- module net.a.1: 1.00 ms -> 4.00 ms (+299.4%)",
+    ]
+
+
+@pytest.mark.parametrize("with_steps", [True, False])
+def test_bursts_of_noise_neither_fail_the_gate_nor_hide_a_regression(gate, with_steps):
+    def run(seed, noise, **slower):
+        return made_up.training(16, slower, noise, seed, with_steps=with_steps)
+
+    for seed in range(5):
+        assert gate(run(seed, 0), run(seed, 0.2)) == set()
+        assert ("op", "aten::op_b0") in gate(run(seed, 0.2), run(seed + 9, 0.2, **{"aten::op_b0": 3}))
+
+
+@pytest.mark.parametrize(
+    ("change", "found"),
+    [
+        ({"slower": {"all": 1.08}}, set()),
+        ({"slower": {"all": 0.5}}, set()),
+        ({"slower": {"all": 1.15}}, {("total", "")}),
+        ({"slower": {"aten::op_a0": 1.3}}, set()),  # under a twentieth of the step
+        ({"slower": {"aten::op_a0": 1.7}}, {("op", "aten::op_a0"), ("module", "net.a.0")}),
+        ({"idle_ms": 3}, {("total", "")}),
+        ({"size": 1200}, {("memory", "cpu")}),
+    ],
+)
+def test_what_fails_the_gate(gate, change, found):
+    assert gate(made_up.training(), made_up.training(**change)) == found
+
+
+def test_a_profile_with_no_ops_cannot_pass(diff):
+    with torch_ext.profile() as idle:
+        pass
+    status, _, err = diff(made_up.training(), idle, "--fail-above", "10%")
+    assert status == 2 and "b.parquet holds no ops" in err
+    assert "Only one profile has steps" in diff(made_up.training(), idle).out
+
+
+def test_a_real_model_against_itself_and_with_extra_work(gate, fake_clock):
+    class Repeated(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(self.times):
+                x = x.sin()
+            return x
+
+    def run(times):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), Repeated())
+        model[1].times, optimizer = times, torch.optim.SGD(model.parameters(), 0.1)
+        with torch_ext.profile() as profile:
+            for _ in range(6):
+                model(torch.ones(4)).sum().backward()
+                optimizer.step()
+        return profile
+
+    assert gate(run(1), run(1)) == set()
+    assert {("total", ""), ("module", "Sequential.1")} <= gate(run(1), run(9))
