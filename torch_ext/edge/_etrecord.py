@@ -146,7 +146,7 @@ def _node(node: dict[str, Any], graph: dict[str, Any], root: str) -> Node:
     parts = node["target"].rpartition(".ops.")[2].split(".")
     frames = _FRAME.findall(node["metadata"].get("stack_trace") or "")
     calls = _module_calls(node)
-    weight = next((given["arg"] for given in node["inputs"] if given["name"] == "weight"), {})
+    weight: dict[str, Any] = next((given["arg"] for given in node["inputs"] if given["name"] == "weight"), {})
     return Node(
         op=parts[min(1, len(parts) - 1)],
         module=".".join(filter(None, (root, calls[-1][0]))) if calls else None,
