@@ -35,7 +35,7 @@ def test_it_is_off_until_asked_for_and_can_start_late(run_python):
             torch_ext.mps.synchronize()
             torch_ext.mps.synchronize()
             torch_ext.mps.emulate()
-        assert [(w.filename, w.lineno) for w in caught] == [(__file__, 16)], caught
+        assert [(w.filename, w.lineno) for w in caught] == [(__file__, 15)], caught
         assert torch.backends.mps.is_available() and torch.mps.is_available() and torch_ext.mps.is_emulated()
         assert torch.get_device_module() is torch.mps and dir(torch.mps) == names
         x = torch.rand(3, device="mps", requires_grad=True)

@@ -22,7 +22,7 @@ def default_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
 
 
-def parse_memory(memory: int | str) -> int:
+def parse_memory(memory: object) -> int:
     if isinstance(memory, str):
         match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", memory.lower())
         if not match or match[2] not in _UNITS:
