@@ -82,6 +82,7 @@ def test_a_step_sets_the_flag_on_entry_and_does_not_synchronize(monkeypatch):
 
 
 def test_traces_cause_no_graph_break():
+    @xp.trace_me("function")
     def function(value):
         with xp.StepTrace("train", step_num=1), xp.Trace("inner", size=1):
             return value + 1

@@ -38,8 +38,7 @@ _RANK = """
     with torch_ext.profile() as profile:
         for number in range(8):
             step(number)
-    os.makedirs(f"{folder}/profiles", exist_ok=True)
-    profile.save(f"{folder}/profiles/{dist.get_rank()}.parquet")
+    profile.save(f"{folder}/profiles/")
     xp.start_trace(f"{folder}/in_process")
     step(0)
     xp.stop_trace()

@@ -1,11 +1,10 @@
 """Profiles a running job on demand. It has the interface of ``torch_xla.debug.profiler``."""
 
-import numbers
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..capture.annotations import Function, active, annotate, step_span
+from ..capture.annotations import Function, _allocate, _is_compiling, active, annotate, step_span
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -144,13 +143,6 @@ class Trace(annotate):
 
     __slots__ = ()
 
-    def __init__(self, name: str, **kwargs: object) -> None:
-        # One more Python call would add a fifth to the idle cost, so the base only gets to refuse a name.
-        if type(name) is not str:
-            annotate.__init__(self, name)
-        self._name = name
-        self._attributes = kwargs
-
     @property
     def name(self) -> str:
         """The name that it was given."""
@@ -163,27 +155,20 @@ class StepTrace(step_span, Trace):
     Entering it sets the flag of :func:`get_tracer_marked_step`. It never waits for the device.
     """
 
-    __slots__ = ("_step_num",)
+    __slots__ = ()
 
-    def __init__(self, name: str, step_num: int | None = None, **kwargs: object) -> None:
-        if type(name) is not str:
-            annotate.__init__(self, name)
-        self._name = name
-        self._attributes = kwargs
-        self._step_num = step_num
+    def __new__(cls, /, name: str, step_num: int | None = None, **kwargs: object) -> "StepTrace":
+        # The usual case makes no further Python call, since each is a third of the idle cost.
+        if _is_compiling() or type(name) is not str or type(step_num) is not int or not 0 <= step_num < 2**30:
+            return step_span.__new__(cls, name, step_num, **kwargs)
+        self = _allocate(cls)
+        self._name, self._number, self._attributes = name, step_num, kwargs
+        return self
 
     def __enter__(self) -> "StepTrace":
         global _marked_step
         _marked_step = True
-        if active.recorder is not None:
-            number = int(self._step_num) if isinstance(self._step_num, numbers.Integral) else None
-            step_span.__init__(self, self._name, number, **self._attributes)
-            step_span.__enter__(self)
-        return self
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        if active.recorder is not None:
-            step_span.__exit__(self, kind, error, traceback)
+        return self if active.recorder is None else step_span.__enter__(self)
 
 
 def trace_me(scope: str) -> Callable[[Function], Function]:
