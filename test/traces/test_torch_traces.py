@@ -3,6 +3,7 @@
 import collections
 import gzip
 import json
+import re
 from decimal import Decimal
 
 import pytest
@@ -76,6 +77,7 @@ SAVED_AS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "minified": lambda text: json.dumps(json.loads(text), separators=(",", ":")),
     "sorted, indented": lambda text: json.dumps(json.loads(text), sort_keys=True, indent="\t"),
+    "numbers as text": lambda text: re.sub(r'(?<=": )(-?[\d.]+)(?=[,\s])', r'"\1"', text),
     "header last": lambda text: json.dumps(dict(reversed(json.loads(text).items()))),
 }
 

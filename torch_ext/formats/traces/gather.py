@@ -1,6 +1,7 @@
 """Turns batches of decoded events into columns, so that no object is kept for an event."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
@@ -31,8 +32,7 @@ _NUMBERS = {
     "device_id": "Device Id",
 }
 _STRINGS = {**chrome.TEXT_ARGUMENTS, "stack": "Call stack", "label": "Label", "kind": "kind"}
-_JSON = {**chrome.JSON_ARGUMENTS, "concrete": "Concrete Inputs"}
-_JSON |= {"old_shapes": "Input dims"}
+_JSON = {**chrome.JSON_ARGUMENTS, "concrete": "Concrete Inputs", "old_shapes": "Input dims"}
 
 _Arguments: Any = msgspec.defstruct(
     "Arguments",
@@ -43,6 +43,8 @@ _Arguments: Any = msgspec.defstruct(
 )
 _decode_arguments = msgspec.json.Decoder(list[_Arguments]).decode
 _decode_floats = msgspec.json.Decoder(list[float]).decode
+_TIMED = frozenset("XBEiI")
+_DIGITS = re.compile("-?[0-9]{1,19}")
 _EXACT_US = 2**43  # up to here, a float holds microseconds to three decimals
 _LIMIT_US = 2**61 // 1000
 _INVALID = np.iinfo(np.int64).min
@@ -145,9 +147,6 @@ class Gathered:
         return Text.of(self.array(name, np.int32), [None, *map(convert, values)])
 
 
-_TIMED = frozenset("XBEiI")
-
-
 def _arguments(texts: Sequence[bytes]) -> list[Any]:
     try:
         return _decode_arguments(b"[%s]" % b",".join(texts))
@@ -177,7 +176,14 @@ def _integers(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values, pa.int64())
     except (pa.ArrowException, OverflowError, TypeError):
-        return pa.array([v if type(v) is int and abs(v) < 2**63 else None for v in values], pa.int64())
+        return pa.array([integer(value) for value in values], pa.int64())
+
+
+def integer(value: object, bits: int = 63) -> int | None:
+    """Also from 7.0 and "7", as a trace has them once another tool has saved it."""
+    if (type(value) is float and value.is_integer()) or (type(value) is str and _DIGITS.fullmatch(value)):
+        value = int(value)
+    return value if type(value) is int and abs(value) < 2**bits else None
 
 
 def _nanoseconds(texts: list[Any]) -> np.ndarray:

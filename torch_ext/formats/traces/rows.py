@@ -12,7 +12,7 @@ from ...events.columns import Text, group, has_any, nullable
 from ...events.metadata import Metadata
 from .. import chrome
 from .frames import FRAME, resolve_frames
-from .gather import Gathered, Head
+from .gather import Gathered, Head, integer
 from .links import NONE, charge_device_rows, sequence_keys
 from .source import TraceError
 
@@ -55,6 +55,8 @@ def make_rows(gathered: Gathered, header: dict[str, Any]) -> tuple[pa.Table, Met
     else:
         _add_their_columns(columns, gathered, kind, head, heads)
     kept = kind.codes >= 0
+    if ours and (start < 0).any():
+        raise TraceError("is a damaged export: it has an event before its origin")
     if not ours and kept.any():
         first = int(start[kept].min())
         start = start - first
@@ -96,18 +98,18 @@ def _threads(
             continue
         label = labels.get((head.pid, head.tid), {})
         if ours:
-            thread, rank = _integer(label.get("thread"), 63), _integer(label.get("rank"), 31)
+            thread, rank = integer(label.get("thread"), 63), integer(label.get("rank"), 31)
             places[head.pid, head.tid] = (thread or 0, rank or 0)
             continue
-        digits = re.fullmatch(r"(?:stream )?(-?\d{1,18})", str(head.tid))
-        thread, space = int(digits[1]) if digits else None, (head.pid,) if kind == "device" else None
+        thread = stated = integer(head.tid.removeprefix("stream ") if isinstance(head.tid, str) else head.tid)
+        space = (head.pid,) if kind == "device" else None
         if thread is None or (thread, space) in taken:  # another process has a thread of that number
             thread = 2**62 + len(places)
         taken.add((thread, space))
         places[head.pid, head.tid] = (thread, metadata.rank or 0)
         if kind != "device":
-            metadata.pid = metadata.pid or _integer(head.pid, 31) or 0
-            if name := label.get("name", None if digits else head.tid):
+            metadata.pid = metadata.pid or integer(head.pid, 31) or 0
+            if name := label.get("name", head.tid if stated is None else None):
                 metadata.threads[thread] = str(name)
     found = np.array([places.get((head.pid, head.tid), (0, 0)) for head in heads], np.int64).reshape(-1, 2)
     return found[:, 0], found[:, 1].astype(np.int32)
@@ -175,7 +177,7 @@ def _add_their_columns(
             rows, Text.of(groups, [_device(family[row], index[row]) for row in examples])
         )
     if len(rows := np.flatnonzero(kind.among("device"))):
-        pids = np.array([_integer(each.pid, 20) or 0 for each in heads])[head[rows]]
+        pids = np.array([integer(each.pid, 20) or 0 for each in heads])[head[rows]]
         stated = gathered.array("gpu", null=-1)[rows]
         used, codes = np.unique(np.where(stated >= 0, stated, pids), return_inverse=True)
         makers = {str(each.cat).partition("_")[0] for each in heads}
@@ -194,9 +196,14 @@ def _device(family: int, index: int) -> str:
 def _as_json(text: bytes) -> str | None:
     """One spelling for equal values, however the file was indented."""
     try:
-        return json.dumps(json.loads(text))
+        return json.dumps(json.loads(text, parse_float=_whole_if_possible))
     except ValueError:
         return None
+
+
+def _whole_if_possible(digits: str) -> int | str:
+    number = integer(float(digits))
+    return digits if number is None else number
 
 
 def _concrete_arguments(text: str) -> str | None:
@@ -230,10 +237,6 @@ def _options(rows: pa.Table, stated: list[str]) -> list[str]:
     return options + ["with_modules"] * has_any(rows, "module")
 
 
-def _integer(value: object, bits: int) -> int | None:
-    return value if type(value) is int and abs(value) < 2**bits else None
-
-
 def _our_metadata(header: dict[str, Any]) -> Metadata:
     try:
         return Metadata.from_dict(header["torch_ext"])
@@ -244,12 +247,12 @@ def _our_metadata(header: dict[str, Any]) -> Metadata:
 def _their_metadata(header: dict[str, Any]) -> Metadata:
     job = header.get("distributedInfo")
     job = job if isinstance(job, dict) else {}
-    rank = _integer(job.get("rank"), 31)
+    rank = integer(job.get("rank"), 31)
     return Metadata(
         source="torch.profiler",
         host=_SURROGATE.sub("\ufffd", str(header.get("host_name", ""))),
         rank=rank if rank is not None and rank >= 0 else None,
-        world_size=_integer(job.get("world_size"), 31),
-        origin_unix_ns=_integer(header.get("baseTimeNanoseconds"), 62) or 0,
+        world_size=integer(job.get("world_size"), 31),
+        origin_unix_ns=integer(header.get("baseTimeNanoseconds"), 62) or 0,
         options=["with_flops"] if header.get("with_flops") else [],
     )
