@@ -104,6 +104,7 @@ def annotations(folder: str) -> None:
     statements = {
         "record_function": "with record_function('name'): pass",
         "Trace": "with Trace('name'): pass",
+        "Trace with an attribute": "with Trace('name', batch=3): pass",
         "StepTrace": "with StepTrace('name', step_num=3): pass",
         "trace_me": "decorated()",
     }

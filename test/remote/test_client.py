@@ -2,12 +2,14 @@ import contextlib
 import http.server
 import logging
 import os
+import subprocess
+import sys
 import threading
 import time
 
 import fsspec
 import pytest
-from remote.jobs import address, free_ports, run_script, stand_in, wait_for
+from remote.jobs import address, environment, free_ports, run_script, stand_in, wait_for
 
 import torch_ext.debug.profiler as xp
 from torch_ext.remote import attempt, protocol
@@ -184,6 +186,15 @@ def test_a_wrong_argument_fails_before_any_capture(serve, tmp_path, function, ar
     with pytest.raises(error, match=cause):
         function(**{"service_addr": host, "logdir": tmp_path} | arguments)
     assert requests == []
+
+
+def test_the_capture_command_takes_no_port(serve, tmp_path):
+    host, _ = serve()
+    command = [sys.executable, "-m", "torch_ext", "capture", host, tmp_path]
+    variables = environment(TORCH_EXT_PROFILER_PORT=host.partition(":")[2])
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert "started no server" not in done.stderr
+    assert len(files(tmp_path)) == 2
 
 
 def test_the_client_needs_no_torch_and_loads_lazily(serve, tmp_path):

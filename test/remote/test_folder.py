@@ -123,6 +123,25 @@ def test_folders_that_make_no_profile(tmp_path):
         profile.table()
 
 
+def test_a_dead_ranks_spool_joins_the_saved_profiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        with torch_ext.profile(spool=tmp_path / "job.spool") as profile, torch_ext.annotate("work"):
+            pass
+    profile.save(tmp_path)
+    events = torch_ext.load(tmp_path).events
+    assert (events["name"].to_pylist(), events["rank"].to_pylist()) == (["work", "work"], [0, 1])
+
+
+def test_a_folder_of_chrome_traces(tmp_path):
+    for rank in range(2):
+        own = {"rank": rank, "world_size": 2, "pid": 10 * rank, "origin_unix_ns": ORIGIN + rank * MS}
+        training(1, **own).export_chrome_trace(tmp_path / f"{rank}.json.gz")
+    steps = torch_ext.load(tmp_path).totals("step")
+    assert steps.select(["rank", "start_ns"]).to_pydict() == {"rank": [0, 1], "start_ns": [0, MS]}
+
+
 def test_load_files(tmp_path):
     save_ranks(tmp_path)
     profile = _folder.load_files([tmp_path / "1.parquet", tmp_path / "3.parquet"])

@@ -72,7 +72,8 @@ def test_traces_show_in_any_capture():
 def test_a_step_sets_the_flag_on_entry_and_does_not_synchronize(monkeypatch):
     monkeypatch.setattr(torch._C, "_mps_deviceSynchronize", pytest.fail, raising=False)
     xp.set_tracer_marked_step(False)
-    step = xp.StepTrace("train")
+    step = xp.StepTrace("train", step_num=3)
+    assert isinstance(step, xp.Trace)
     with xp.Trace("plain"):
         assert xp.get_tracer_marked_step() is False
     with torch_ext.profile() as profile, step:

@@ -1,5 +1,7 @@
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
@@ -13,6 +15,7 @@ from xprof.profile_data import ProfileData
 
 from torch_ext.events import schema
 from torch_ext.events.metadata import Metadata
+from torch_ext.formats.logdir import Logdir
 from torch_ext.formats.xspace import encode_xspace, space
 from torch_ext.result import Profile
 
@@ -187,6 +190,20 @@ def test_ranks_share_a_run_and_nothing_is_overwritten(tmp_path):
     names = ["_.._other_rank2.xplane.pb", "node_rank0.xplane.pb", "node_rank1.xplane.pb"]
     assert sorted(os.listdir(*first)) == names
     assert len(xspaces(tmp_path / "plugins" / "profile")) == 8
+
+
+def test_ranks_that_export_at_once_share_a_run(tmp_path):
+    profiles = [training(1, rank=rank, origin_unix_ns=ORIGIN + rank * 10**9) for rank in range(8)]
+    together = threading.Barrier(len(profiles))
+
+    def choose(profile, logdir):
+        folder = Logdir(logdir)
+        together.wait()
+        return folder.run_for(profile._metadata).location
+
+    with ThreadPoolExecutor(len(profiles)) as pool:
+        for turn in range(20):
+            assert len(set(pool.map(choose, profiles, [tmp_path / str(turn)] * 8))) == 1
 
 
 def test_logdir_may_be_a_url(tmp_path):

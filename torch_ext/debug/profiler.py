@@ -149,26 +149,26 @@ class Trace(annotate):
         return self._name
 
 
-class StepTrace(step_span, Trace):
+class _Step(step_span, Trace):
+    __slots__ = ()
+
+    def __enter__(self) -> "_Step":
+        global _marked_step
+        _marked_step = True
+        return self if active.recorder is None else step_span.__enter__(self)
+
+
+# A function, because passing a keyword to a class would add half to the idle cost.
+def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> Trace:
     """A :class:`Trace` around one step, which ``step_num`` numbers.
 
     Entering it sets the flag of :func:`get_tracer_marked_step`. It never waits for the device.
     """
-
-    __slots__ = ()
-
-    def __new__(cls, /, name: str, step_num: int | None = None, **kwargs: object) -> "StepTrace":
-        # The usual case makes no further Python call, since each is a third of the idle cost.
-        if _is_compiling() or type(name) is not str or type(step_num) is not int or not 0 <= step_num < 2**30:
-            return step_span.__new__(cls, name, step_num, **kwargs)
-        self = _allocate(cls)
-        self._name, self._number, self._attributes = name, step_num, kwargs
-        return self
-
-    def __enter__(self) -> "StepTrace":
-        global _marked_step
-        _marked_step = True
-        return self if active.recorder is None else step_span.__enter__(self)
+    if _is_compiling() or type(name) is not str or type(step_num) is not int or not 0 <= step_num < 2**29:
+        return _Step(name, step_num, **kwargs)
+    step = _allocate(_Step)
+    step._name, step._number, step._attributes = name, step_num, kwargs
+    return step
 
 
 def trace_me(scope: str) -> Callable[[Function], Function]:
@@ -177,7 +177,7 @@ def trace_me(scope: str) -> Callable[[Function], Function]:
 
 
 def get_tracer_marked_step() -> bool:
-    """Whether a :class:`StepTrace` has been entered since the flag was last cleared."""
+    """Whether a :func:`StepTrace` has been entered since the flag was last cleared."""
     return _marked_step
 
 

@@ -1,6 +1,7 @@
 """TensorBoard's layout, ``<logdir>/plugins/profile/<run>/<file>``, on disk or at an fsspec URL."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import re
@@ -49,17 +50,33 @@ class Logdir:
         raise AssertionError("the names never end")
 
     def run_for(self, metadata: Metadata) -> "Run":
-        """The run that the job's other ranks began, or else a new one. No rank waits for another."""
+        """The run that the job's other ranks began, or else a new one."""
         unix_s = metadata.origin_unix_ns / 1e9 or time.time()
         if metadata.rank is None:
             return self.new_run(unix_s)
+        with self._locked():
+            return self._shared_run(metadata.rank, unix_s)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Ranks often finish at the same moment. Where there are no locks, they may begin two runs."""
+        with contextlib.ExitStack() as stack:
+            if _is_local(self._files):
+                with contextlib.suppress(OSError):
+                    descriptor = os.open(self._runs, os.O_RDONLY)
+                    stack.callback(os.close, descriptor)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may hold a copy
+            yield
+
+    def _shared_run(self, rank: int, unix_s: float) -> "Run":
         self._files.invalidate_cache()
         close = {_time_name(unix_s + shift) for shift in range(-_SAME_RUN_S, _SAME_RUN_S + 1)}
         begun = sorted(name for name in self._names(self._runs) if name[: len(_time_name(unix_s))] in close)
         for name in itertools.chain(begun, _run_names(unix_s)):
             held = self._names(f"{self._runs}/{name}")
             ranks = [re.search(r"_rank(\d+)\.", file) for file in held if file.endswith(_SUFFIXES)]
-            if all(match and int(match[1]) != metadata.rank for match in ranks):
+            if all(match and int(match[1]) != rank for match in ranks):
                 self._files.makedirs(f"{self._runs}/{name}", exist_ok=True)
                 return Run(self._files, f"{self._runs}/{name}")
         raise AssertionError("the names never end")
