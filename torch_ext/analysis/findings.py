@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import Text, group, has_any, numbers, sum_by, text
+from ..events.columns import Text, group, has_any, look_up, numbers, sum_by, text
 from ..events.metadata import Metadata
 from ..events.nesting import inside
 from .finding import Finding
@@ -193,7 +193,7 @@ def _growing_memory(events: _Events) -> Iterator[Finding]:
 
 
 def _waiting_for_data(events: _Events) -> Iterator[Finding]:
-    rows = np.flatnonzero(events.name.where(lambda value: value.startswith("enumerate(DataLoader)")))
+    rows = np.flatnonzero(events.name.starting("enumerate(DataLoader)"))
     if len(rows) < 3:
         return
     start = numbers(events.table, "start_ns")
@@ -213,7 +213,7 @@ def _waiting_for_data(events: _Events) -> Iterator[Finding]:
 
 
 def _tiny_ops(events: _Events) -> Iterator[Finding]:
-    outermost = events.is_op & ~np.append(events.is_op, False)[events.parent]
+    outermost = events.is_op & ~look_up(np.append(events.is_op, False), events.parent)
     rows = np.flatnonzero(outermost)
     duration = events.duration[rows]
     tiny = duration < _TINY_NS

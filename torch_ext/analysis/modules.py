@@ -10,8 +10,7 @@ from .totals import Sums, with_rate
 def by_module(events: pa.Table) -> pa.Table:
     """A row for each module and each container above one. All but calls and self time include children."""
     kind, module = text(events, "kind"), text(events, "module")
-    rows = np.flatnonzero(module.codes >= 0)
-    sums = Sums(events, rows, module.codes[rows], len(module.values))
+    sums = Sums(events, module.codes, len(module.values) + 1)  # rows of no module go last
     host = ~kind.among("device")
     self_ns = sums.of("self_ns", host)
     backward_ns = sums.of("self_ns", host & text(events, "phase").among("backward"))
@@ -19,7 +18,7 @@ def by_module(events: pa.Table) -> pa.Table:
     rolled = {"forward_ns": self_ns - backward_ns, "backward_ns": backward_ns, "total_ns": self_ns}
     costs = sums.costs(kind)
 
-    used = np.flatnonzero(np.bincount(module.codes[rows], minlength=len(module.values)))
+    used = np.flatnonzero(sums.count(module.codes >= 0))
     nodes: dict[str, int] = {}
     links = [
         (code, nodes.setdefault(path, len(nodes)))

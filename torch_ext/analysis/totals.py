@@ -30,30 +30,35 @@ def by_device(events: pa.Table) -> pa.Table:
 def by_line(events: pa.Table) -> pa.Table:
     kind, line = text(events, "kind"), text(events, "line")
     is_op = kind.among("op")
-    rows = np.flatnonzero(kind.among("op", "device", "memory") & (line.codes >= 0))
-    groups, examples = group(line.codes[rows])
-    sums = Sums(events, rows, groups, len(examples))
+    groups, examples = group(line.codes)
+    sums = Sums(events, groups, len(examples))
     outermost = is_op & ~inside(numbers(events, "parent", -1), is_op)
     backward = text(events, "phase").among("backward")
     self_ns, backward_ns = sums.of("self_ns", is_op), sums.of("self_ns", is_op & backward)
     times = {"forward_ns": self_ns - backward_ns, "backward_ns": backward_ns, "self_ns": self_ns}
-    labels = _labels({"line": line.take(rows)}, examples)
-    return pa.table(labels | {"calls": sums.count(outermost)} | times | with_rate(sums.costs(kind)))
+    totals = _labels({"line": line}, examples) | {"calls": sums.count(outermost)} | times
+    listed = (line.codes[examples] >= 0) & (sums.count(kind.among("op", "device", "memory")) > 0)
+    return pa.table(totals | with_rate(sums.costs(kind))).filter(listed)
 
 
 class Sums:
-    """Sums columns over some rows of the events, by group."""
+    """Sums columns of the events by group."""
 
-    def __init__(self, events: pa.Table, rows: np.ndarray, groups: np.ndarray, size: int) -> None:
-        self._events, self._rows, self._groups, self._size = events, rows, groups, size
+    def __init__(self, events: pa.Table, groups: np.ndarray, size: int) -> None:
+        self._events, self._groups, self._size = events, groups, size
 
     def count(self, chosen: np.ndarray) -> np.ndarray:
-        return np.bincount(self._groups[chosen[self._rows]], minlength=self._size)
+        return self._sum(np.broadcast_to(1, len(chosen)), chosen)
 
     def of(self, column: str, chosen: np.ndarray) -> np.ndarray:
-        kept = chosen[self._rows]
-        rows, groups = (self._rows, self._groups) if kept.all() else (self._rows[kept], self._groups[kept])
-        return sum_by(groups, numbers(self._events, column)[rows], self._size)
+        return self._sum(numbers(self._events, column), chosen)
+
+    def _sum(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        # Picking rows out costs more than adding them, so the smaller side is picked.
+        most = np.count_nonzero(chosen) > len(chosen) // 2
+        rows = np.flatnonzero(~chosen if most else chosen)
+        picked = sum_by(self._groups[rows], values[rows], self._size)
+        return sum_by(self._groups, values, self._size) - picked if most else picked
 
     def costs(self, kind: Text) -> dict[str, np.ndarray]:
         """Device time, bytes allocated, FLOPs, and the time of the ops that did those FLOPs."""
@@ -79,26 +84,21 @@ _TIMES = ("self_ns", "duration_ns")
 def _by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -> pa.Table:
     kind, name = text(events, "kind"), text(events, "name")
     listed = kind.among(*kinds)
-    included, shown_kind = listed, kind
+    keys = {"name": name, "kind": kind} | {column: text(events, column) for column in more_keys}
     if has_any(events, "op"):  # device and memory rows join the op that they are charged to
         op = text(events, "op")
-        joins = kind.among("device", *(() if more_keys else ("memory",))) & (op.codes >= 0)
-        charged = np.flatnonzero(joins)
-        name = name.overlaid(charged, op.take(charged))
-        shown_kind = kind.overlaid(charged, Text(np.zeros(len(charged), np.int32), ["op"]))
-        included = listed | joins
-    rows = np.flatnonzero(included)
-    keys = {"name": name, "kind": shown_kind} | {column: text(events, column) for column in more_keys}
-    keys = {column: key.take(rows) for column, key in keys.items()}
+        charged = np.flatnonzero(kind.among("device", *(() if more_keys else ("memory",))) & (op.codes >= 0))
+        keys["name"] = name.overlaid(charged, op.take(charged))
+        keys["kind"] = kind.overlaid(charged, Text(np.zeros(len(charged), np.int32), ["op"]))
     groups, examples = group(*(key.codes for key in keys.values()))
-    sums = Sums(events, rows, groups, len(examples))
+    sums = Sums(events, groups, len(examples))
     calls = sums.count(listed)
     times = _times(calls, *(sums.of(column, listed) for column in _TIMES))
     return pa.table(_labels(keys, examples) | times | with_rate(sums.costs(kind))).filter(calls > 0)
 
 
 def _labels(keys: dict[str, Text], examples: np.ndarray) -> dict[str, pa.Array]:
-    return {column: key.take(examples).to_arrow().cast(pa.string()) for column, key in keys.items()}
+    return {column: key.take(examples).to_arrow().dictionary_decode() for column, key in keys.items()}
 
 
 def _times(calls: np.ndarray, self_ns: np.ndarray, total_ns: np.ndarray) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import schema
-from .columns import Text, has_any, numbers, present, put, text
+from .columns import Text, has_any, look_up, numbers, present, put, text
 from .nesting import nearest
 from .steps import BACKWARD_PREFIX
 
@@ -34,7 +34,7 @@ def charge_backward(events: pa.Table) -> pa.Table:
     if not has_any(events, "sequence"):
         return events
     name, parent = text(events, "name"), numbers(events, "parent", -1)
-    is_task = name.where(lambda value: value.startswith(BACKWARD_PREFIX))
+    is_task = name.starting(BACKWARD_PREFIX)
     tasks = np.flatnonzero(is_task)
     if len(tasks) == 0:
         return events
@@ -42,7 +42,7 @@ def charge_backward(events: pa.Table) -> pa.Table:
     origin[tasks] = _forward_ops(events, is_task, tasks)
     events = _mark_as_forward(events, origin[tasks][origin[tasks] >= 0])
     # A module that checkpointing runs again, inside a node, keeps its own path.
-    source = origin[nearest(parent, is_task | text(events, "kind").among("module"))]
+    source = look_up(origin, nearest(parent, is_task | text(events, "kind").among("module")))
     rows = np.flatnonzero(source >= 0)
     source = source[rows]
     for column in ("module", "stack"):

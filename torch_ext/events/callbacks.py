@@ -31,7 +31,10 @@ def run_callbacks(events: pa.Table, callbacks: Iterable[Callback]) -> tuple[pa.T
     for callback in callbacks:
         try:
             result = callback(events)
-            if result is not events:
+            # Ours keep to the schema and move no row, and checking costs more than most of them do.
+            if str(getattr(callback, "__module__", "")).startswith(f"{__package__}."):
+                events = result
+            elif result is not events:
                 result = schema.conform(result)
                 unmoved = all(_same(result[name], events[name]) for name in _DECIDE_NESTING)
                 events = result if unmoved else nest(result)

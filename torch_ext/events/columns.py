@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+BLOCK = 16_384  # rows whose temporaries fit the processor's cache
+
 
 class Text(NamedTuple):
     """A text column as indices into its distinct values. -1 is null."""
@@ -18,26 +20,40 @@ class Text(NamedTuple):
         """Accepts values that repeat or are None."""
         distinct: dict[str, int] = {}
         renumbered = [-1 if value is None else distinct.setdefault(value, len(distinct)) for value in values]
-        return cls(np.array([*renumbered, -1], np.int32)[codes], list(distinct))
+        return cls(look_up(np.array([*renumbered, -1], np.int32), codes), list(distinct))
 
     def map(self, function: Callable[[str], str | None]) -> "Text":
         return Text.of(self.codes, [function(value) for value in self.values])
 
     def where(self, test: Callable[[str], object]) -> np.ndarray:
-        passes = np.array([*(bool(test(value)) for value in self.values), False])
-        return passes[self.codes] if passes.any() else np.zeros(len(self.codes), bool)
+        return self._has_code([code for code, value in enumerate(self.values) if test(value)])
 
     def among(self, *wanted: str) -> np.ndarray:
-        return self.where(frozenset(wanted).__contains__)
+        return self._has_code([code for code, value in enumerate(self.values) if value in wanted])
+
+    def starting(self, *prefixes: str) -> np.ndarray:
+        return self._has_code([code for code, value in enumerate(self.values) if value.startswith(prefixes)])
+
+    def _has_code(self, codes: list[int]) -> np.ndarray:
+        if len(codes) > 4:  # a look-up costs about as much as that many comparisons
+            passes = np.zeros(len(self.values) + 1, bool)
+            passes[codes] = True
+            return look_up(passes, self.codes)
+        found = np.zeros(len(self.codes), bool)
+        for code in codes:
+            found |= self.codes == code
+        return found
 
     def take(self, rows: np.ndarray) -> "Text":
         return Text(self.codes[rows], self.values)
 
     def overlaid(self, rows: np.ndarray, other: "Text") -> "Text":
         """A copy in which ``rows`` hold the values of ``other``, which has one for each."""
+        merged = {value: code for code, value in enumerate(self.values)}
+        renumbered = [merged.setdefault(value, len(merged)) for value in other.values]
         codes = self.codes.copy()
-        codes[rows] = np.where(other.codes < 0, -1, other.codes + len(self.values))
-        return Text.of(codes, self.values + other.values)
+        codes[rows] = look_up(np.array([*renumbered, -1], np.int32), other.codes)
+        return Text(codes, list(merged))
 
     def at(self, row: int | np.integer) -> str | None:
         return self.values[self.codes[row]] if self.codes[row] >= 0 else None
@@ -45,6 +61,16 @@ class Text(NamedTuple):
     def to_arrow(self) -> pa.DictionaryArray:
         indices = nullable(self.codes.astype(np.int32, copy=False), self.codes >= 0)
         return pa.DictionaryArray.from_arrays(indices, pa.array(self.values, pa.string()), safe=False)
+
+
+def look_up(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """``table[places]``, twice as fast for narrow places: each block is widened while it is in the cache."""
+    if len(places) <= BLOCK:
+        return table.take(places)
+    found = np.empty(len(places), table.dtype)
+    for first in range(0, len(places), BLOCK):
+        table.take(places[first : first + BLOCK], out=found[first : first + BLOCK], mode="wrap")
+    return found
 
 
 def text(events: pa.Table, name: str) -> Text:
@@ -74,13 +100,13 @@ def nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
 
 def put(events: pa.Table, **columns: pa.Array | np.ndarray | Text) -> pa.Table:
     for name, column in columns.items():
-        array = column.to_arrow() if isinstance(column, Text) else pa.array(column)
-        events = events.set_column(events.schema.get_field_index(name), name, array)
+        array = column.to_arrow() if isinstance(column, Text) else column
+        events = events.set_column(events.schema.get_field_index(name), name, [array])
     return events
 
 
 def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers the distinct combinations of integer keys. Gives each row's group, and a row of each group."""
+    """Numbers the combinations of integer keys. Gives each row's group, and each group's first row."""
     combined, size = np.zeros(len(keys[0]), np.int64), 1
     for key in keys:
         low, high = (int(key.min()), int(key.max())) if len(key) else (0, 0)
@@ -89,15 +115,22 @@ def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if size * (high - low + 1) >= 2**62:
             combined, key = _densify(combined), _densify(key)
             size, low, high = int(combined.max()) + 1, 0, int(key.max())
-        combined *= high - low + 1
+        if size > 1:
+            combined *= high - low + 1
         combined += key
-        combined -= low
+        if low:
+            combined -= low
         size *= high - low + 1
-    groups = _densify(combined) if size > 1 else combined
-    example = np.zeros(int(groups.max(initial=-1)) + 1, np.int64)
-    if size > 1:
-        example[groups] = np.arange(len(groups))
-    return groups, example
+    if size == 1:
+        return combined, np.zeros(min(len(combined), 1), np.int64)
+    if size > max(len(combined), BLOCK):
+        combined = _densify(combined)
+        size = int(combined.max()) + 1
+    first = np.full(size, len(combined))
+    np.minimum.at(first, combined, np.arange(len(combined)))
+    examples = np.sort(first[first < len(combined)])
+    first[combined[examples]] = np.arange(len(examples))
+    return look_up(first, combined), examples
 
 
 def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:

@@ -2,12 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
-from .columns import Text, nullable
+from .columns import BLOCK, Text, look_up, nullable
 from .metadata import Metadata
 from .raw import CUT, DESCRIPTION, KIND_MASK, NAME_TABLE_FULL, NO_NUMBER, ON_MPS, OPEN, RECORD, Kind, Raw
 from .signposts import add_device_rows
@@ -24,7 +23,6 @@ _KINDS = {
     Kind.RUNTIME: "runtime",
     **dict.fromkeys((Kind.ALLOCATION, Kind.FREE, Kind.COUNTER_CHANGE, Kind.OUT_OF_MEMORY), "memory"),
 }
-_BLOCK = 8192  # records gathered at a time, so that splitting them into fields stays in the cache
 
 Fields = dict[str, np.ndarray]
 Columns = dict[str, np.ndarray | pa.Array | Text]
@@ -66,17 +64,21 @@ def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
 def _gather(raw: Raw) -> Fields:
     places = raw.places()
     fields = {name: np.empty(len(places), RECORD[name]) for name in RECORD.names or ()}
-    for first in range(0, len(places), _BLOCK):
-        block = raw.records.take(places[first : first + _BLOCK])
+    for first in range(0, len(places), BLOCK // 2):
+        rows = slice(first, first + BLOCK // 2)
+        block = raw.records.take(places[rows])
         for name, values in fields.items():
-            values[first : first + _BLOCK] = block[name]
+            values[rows] = block[name]
     return fields
 
 
 def _add_times(columns: Columns, fields: Fields, flags: np.ndarray, raw: Raw, metadata: Metadata) -> None:
     kind = flags & KIND_MASK
     instant, unfinished = (kind >= Kind.ALLOCATION) | (kind == Kind.STEP_MARK), (flags & OPEN) > 0
-    start, end = raw.to_ns(fields.pop("start")), raw.to_ns(fields.pop("end"))
+    start, end = fields.pop("start"), fields.pop("end")
+    for first in range(0, len(start), BLOCK):
+        for times in (start[first : first + BLOCK], end[first : first + BLOCK]):
+            times[:] = raw.to_ns(times)
     np.copyto(end, start, where=instant | unfinished)
     np.maximum(end, start, out=end)
     metadata.origin_unix_ns = raw.start_unix_ns
@@ -97,13 +99,13 @@ def _add_threads(
     """Also the step and sequence numbers, which share a field."""
     entries = np.minimum(fields.pop("tag") >> 8, len(names))
     system_id, torch_id = np.zeros((2, len(names) + 1), np.int64)
-    for entry in np.flatnonzero(np.bincount(entries)).tolist():
+    for entry in _used(entries).tolist():
         if DESCRIPTION < entry < len(names):
             system, logical, name = names[entry].split(" ", 2)
             system_id[entry], torch_id[entry] = int(system) % 2**63, int(logical) % 2**31
             if name.startswith("pt_"):  # torch names its own threads; others just inherit the program's
                 metadata.threads.setdefault(int(system), name)
-    columns["thread"] = system_id[entries]
+    columns["thread"] = look_up(system_id, entries)
     number = fields.pop("number")
     numbered = number != NO_NUMBER
     is_step = (kind == Kind.STEP) | (kind == Kind.STEP_MARK)
@@ -112,7 +114,7 @@ def _add_threads(
     numbered &= (kind <= Kind.BACKWARD_NODE) | (kind == Kind.MODULE)
     if numbered.any():
         nodes = np.flatnonzero(kind == Kind.BACKWARD_NODE)
-        sequence = (torch_id << 32)[entries]
+        sequence = look_up(torch_id << 32, entries)
         sequence[nodes] = (fields["stack"][nodes].astype(np.int64) % 2**31) << 32
         sequence |= number
         columns["sequence"] = nullable(sequence, numbered)
@@ -120,13 +122,16 @@ def _add_threads(
 
 
 def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[str]) -> None:
-    def look_up(ids: np.ndarray, render: Callable[[int, str], str | None]) -> Text:
+    def texts(ids: np.ndarray, first: int = DESCRIPTION + 1) -> Text:
         # A spool that outgrew its disk can hold numbers whose text it lacks.
-        ids = np.where(ids < len(names), ids, NAME_TABLE_FULL) if ids.max(initial=0) >= len(names) else ids
-        used = np.bincount(ids, minlength=len(names)).astype(bool).tolist()
-        return Text.of(ids, [render(n, name) if used[n] else None for n, name in enumerate(names)])
+        if ids.max(initial=0) >= len(names):
+            ids = np.where(ids < len(names), ids, NAME_TABLE_FULL)
+        used: list[str | None] = [None] * len(names)
+        for number in _used(ids).tolist():
+            used[number] = names[number] if number >= first else None
+        return Text.of(ids, used)
 
-    name = look_up(fields.pop("name"), lambda _, text: text)
+    name = texts(fields.pop("name"), first=0)
     unnamed = np.flatnonzero((kind >= Kind.ALLOCATION) | (kind == Kind.STEP_MARK))
     if len(unnamed):
         which = (kind[unnamed] >= Kind.ALLOCATION).astype(np.int32) + (kind[unnamed] == Kind.OUT_OF_MEMORY)
@@ -134,15 +139,24 @@ def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[st
     columns["name"] = name
     for column in ("module", "stack"):
         if (ids := fields.pop(column)).any():
-            columns[column] = look_up(ids, lambda n, text: text if n > DESCRIPTION else None)
+            columns[column] = texts(ids)
     ids = fields.pop("detail")
     ids[kind >= Kind.ALLOCATION] = 0
     if ids.any():
-        detail = look_up(ids, lambda n, text: text if n > DESCRIPTION and text.count("\n") == 2 else None)
+        detail = texts(ids)
+        lines = [[*text.split("\n"), "", ""] for text in detail.values]
         for place, column in enumerate(("shapes", "dtypes", "attributes")):
-            columns[column] = Text.of(
-                detail.codes, [text.split("\n")[place] or None for text in detail.values]
-            )
+            columns[column] = Text.of(detail.codes, [parts[place] or None for parts in lines])
+
+
+def _used(ids: np.ndarray) -> np.ndarray:
+    """The distinct values, which are small."""
+    if len(ids) == 0 or ids.min() == ids.max():
+        return ids[:1]
+    seen = np.zeros(int(ids.max()) + 1, bool)
+    for first in range(0, len(ids), BLOCK):
+        seen[ids[first : first + BLOCK].astype(np.intp)] = True
+    return np.flatnonzero(seen)
 
 
 def _add_memory(columns: Columns, fields: Fields, kind: np.ndarray) -> np.ndarray | None:

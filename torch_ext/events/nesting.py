@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import schema
-from .columns import group, nullable, numbers, put, text
+from .columns import BLOCK, group, look_up, nullable, numbers, put, text
 
 
 def nest(events: pa.Table) -> pa.Table:
@@ -37,19 +37,22 @@ def tracks(events: pa.Table) -> np.ndarray:
 
 def nearest(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
     """For each row, the closest marked row among itself and its ancestors, or -1."""
-    found = np.append(parent, np.int32(-1))  # -1 indexes the added slot, and so stays -1
     rows = np.flatnonzero(marked)
     if len(rows) == 0:
         return np.full(len(parent), -1, np.int32)
+    found = np.append(parent, np.int32(-1))  # -1 indexes the added slot, and so stays -1
     found[rows] = rows
-    while not np.array_equal(jumped := found.take(found), found):
-        found = jumped
+    # Parents come first, so a block needs only itself and blocks that are done. Each jump doubles the reach.
+    for first in range(0, len(parent), BLOCK):
+        block = found[first : first + BLOCK]
+        while ((jumped := found.take(block)) != block).any():
+            block[:] = jumped
     return found[:-1]
 
 
 def inside(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
     """Whether each row has a marked ancestor."""
-    return np.append(nearest(parent, marked), -1)[parent] >= 0
+    return look_up(np.append(nearest(parent, marked) >= 0, False), parent)
 
 
 def _sorted(events: pa.Table) -> pa.Table:
@@ -96,26 +99,42 @@ def _stable_order(small: np.ndarray) -> np.ndarray:
 def _parents(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
     """Each row's parent or -1; None if two spans of a track overlap in part."""
     order, start, end = _on_one_line(track, start, duration)
-    is_span = end > start
-    # A row's depth is the number of spans that began before it, less those that have ended.
-    ends = np.sort(end if is_span.all() else end[is_span], kind="stable")
-    depth = np.cumsum(is_span, dtype=np.int32)
-    depth -= is_span
-    depth -= np.searchsorted(ends, start, "right").astype(np.int32)
-    del ends
+    depth = _depths(start, end)
     # Ordered by depth, siblings are neighbours, and the first of them directly follows its parent.
     follows_parent = np.zeros(len(start), bool)
     follows_parent[1:] = depth[1:] > depth[:-1]
     by_depth = _stable_order(depth)
     parent = np.empty(len(start), np.int32)
-    firsts = np.where(follows_parent[by_depth], np.arange(len(start), dtype=np.int32), 0)
-    parent[by_depth] = by_depth[np.maximum.accumulate(firsts)] - 1
-    parent[depth == 0] = -1
-    if ((end > end[parent]) & (parent >= 0)).any():
-        return None
+    firsts = np.arange(len(start), dtype=np.int32)
+    firsts *= look_up(follows_parent, by_depth)
+    parent[by_depth] = look_up(by_depth, np.maximum.accumulate(firsts, out=firsts)) - 1
+    parent[by_depth[: np.count_nonzero(depth == 0)]] = -1
+    for first in range(0, len(start), BLOCK):
+        above = parent[first : first + BLOCK]
+        if ((end[first : first + BLOCK] > end.take(above)) & (above >= 0)).any():
+            return None
     if order is not None:
         parent[order] = np.append(order, np.int32(-1))[parent]
     return parent
+
+
+def _depths(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """For each row, the number of earlier spans that are open at its start."""
+    depth = np.empty(len(start), np.int32)
+    still_open = end[:0]
+    for first in range(0, len(start), BLOCK):
+        starts, ends = start[first : first + BLOCK], end[first : first + BLOCK]
+        is_span = ends > starts
+        ends = np.sort(np.concatenate([still_open, ends[is_span]]))
+        # Two sorted runs merge faster than one searches the other. The low bit tells starts from ends.
+        edges = (np.concatenate([ends, starts]) - start[0]).view(np.uint64)
+        edges <<= np.uint64(1)
+        edges[len(ends) :] |= np.uint64(1)
+        edges.sort(kind="stable")
+        ended = np.flatnonzero(edges.astype(np.uint8) & 1 != 0) - np.arange(len(starts))
+        depth[first : first + BLOCK] = len(still_open) + np.cumsum(is_span) - is_span - ended
+        still_open = ends[ended[-1] :]
+    return depth
 
 
 def _crossing(track: np.ndarray, start: np.ndarray, duration: np.ndarray, movable: np.ndarray) -> np.ndarray:

@@ -83,7 +83,7 @@ class Raw:
     def to_ns(self, ticks: Any) -> np.ndarray:
         """Time since the start. It never reorders two readings, so spans that nest still do."""
         elapsed = np.subtract(ticks, self.start_ticks, dtype=np.int64) * self.ns_per_tick
-        return np.asarray(np.clip(elapsed, 0, _LONGEST_NS), np.int64)
+        return np.asarray(elapsed.clip(0, _LONGEST_NS), np.int64)
 
     def names(self) -> list[str]:
         stream = b"".join(

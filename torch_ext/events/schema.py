@@ -39,8 +39,10 @@ SCHEMA = pa.schema(
     ]
 )
 
+_FIELDS = {field.name: field for field in SCHEMA}
 REQUIRED = ("kind", "name", "start_ns", "duration_ns")
 _ZERO_BY_DEFAULT = ("self_ns", "thread", "lane", "rank", "instant", "unfinished", "cut")
+_NO_VALUES = pa.array([], pa.string())
 _TIME_LIMIT_NS = 2**61
 
 
@@ -60,10 +62,8 @@ def conform(events: object) -> pa.Table:
         raise ValueError(f"the events lack the column {', '.join(missing)}")
     zeros = _zeros(len(events))
     columns = {
-        field.name: _conform_column(events[field.name], field, zeros)
-        if field.name in names
-        else _default(field, len(events), zeros)
-        for field in SCHEMA
+        name: _conform_column(events[name], field, zeros) if name in names else _default(field, len(events), zeros)
+        for name, field in _FIELDS.items()
     }
     _check_values(columns)
     return pa.table(columns | {name: events[name] for name in names if name not in columns})
@@ -88,12 +88,44 @@ def concatenate(*tables: pa.Table) -> pa.Table:
     return conform(pa.concat_tables(parts, promote_options="default"))
 
 
+def splice(events: pa.Table, added: pa.Table, places: np.ndarray, removed: np.ndarray) -> pa.Table:
+    """Puts a few rows in before the rising ``places`` and takes a few out, with one copy of the rest."""
+    edits = [(place, False, number) for number, place in enumerate(places.tolist())]
+    pieces, row = [], 0  # each holds whether it is of the added rows, its first row and its length
+    for place, removes, number in sorted(edits + [(place, True, 0) for place in removed.tolist()]):
+        pieces += [(False, row, place - row)] + [(True, number, 1)] * (not removes)
+        row = place + removes
+    pieces.append((False, row, len(events) - row))
+
+    def join(old: pa.Array, new: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(old.type):  # the old codes stay valid, since new values go last
+            values = pa.concat_arrays([old.dictionary, new.dictionary]).unique()
+            codes = pc.index_in(new.dictionary_decode(), values).cast(old.type.index_type)
+            return pa.DictionaryArray.from_arrays(join(old.indices, codes), values, safe=False)
+        return pa.concat_arrays([(new if is_added else old).slice(first, n) for is_added, first, n in pieces])
+
+    size = len(events) + len(added) - len(removed)
+    zeros, columns, given = _zeros(size + len(removed)), {}, added.column_names
+    for field, old in zip(events.schema, events.columns, strict=True):
+        if field.name in given:
+            new = added[field.name].chunk(0).cast(field.type)
+        elif is_default(events, field.name):
+            columns[field.name] = _default(field, size, zeros)
+            continue
+        elif field.name in _ZERO_BY_DEFAULT:
+            new = _default(field, len(added), zeros)
+        else:
+            new = pa.nulls(len(added), field.type)
+        columns[field.name] = join(old.chunk(0) if old.num_chunks == 1 else old.combine_chunks(), new)
+    return pa.table(columns)
+
+
 def is_default(events: pa.Table, name: str) -> bool:
     """Whether a column of the schema holds only what leaving it out would give."""
     column = events[name]
     if name in _ZERO_BY_DEFAULT:
         return not np.frombuffer(column.chunk(0).buffers()[1] or b"", np.uint8).any()
-    return name in SCHEMA.names and column.null_count == len(column)
+    return name in _FIELDS and column.null_count == len(column)
 
 
 def empty() -> pa.Table:
@@ -109,7 +141,7 @@ def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
     if field.name in _ZERO_BY_DEFAULT:
         return pa.Array.from_buffers(field.type, rows, [None, zeros], null_count=0)
     if field.type == TEXT:
-        return pa.DictionaryArray.from_buffers(TEXT, rows, [zeros, zeros], pa.array([], pa.string()), rows)
+        return pa.DictionaryArray.from_buffers(TEXT, rows, [zeros, zeros], _NO_VALUES, rows)
     buffers = [zeros] * field.type.num_buffers
     return pa.Array.from_buffers(field.type, rows, buffers, null_count=rows)
 
@@ -122,7 +154,7 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field, zeros: pa.Buffer) 
     try:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if field.type != TEXT:
-            array = array.cast(field.type)
+            array = array if array.type == field.type else array.cast(field.type)
         elif array.type != TEXT or not _has_distinct_values(array):
             array = array.cast(pa.string()).dictionary_encode()
     except pa.ArrowException as error:
@@ -145,6 +177,7 @@ def _check_values(columns: dict[str, pa.Array]) -> None:
         if columns[name].null_count:
             raise ValueError(f"the column {name} holds nulls")
     for name, least in (("start_ns", -_TIME_LIMIT_NS), ("duration_ns", 0)):
-        low, high = (value.as_py() or 0 for value in pc.min_max(columns[name]).values())
+        values = columns[name].to_numpy()
+        low, high = values.min(initial=0), values.max(initial=0)
         if low < least or high > _TIME_LIMIT_NS:
             raise ValueError(f"the column {name} holds {low if low < least else high}, which is out of range")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import schema
-from .columns import Text, nullable, numbers, present, put, text
+from .columns import Text, look_up, nullable, numbers, present, put, text
 from .nesting import nearest
 
 PHASES = ("data", "forward", "backward", "optimizer")
@@ -35,29 +35,28 @@ def add_step_spans(events: pa.Table) -> pa.Table:
         number = np.arange(len(ends))
     if len(ends) == 0:
         return events
-    unmarked = schema.take(events, np.flatnonzero(~is_mark)) if is_mark.any() else events
     if has_spans:  # explicit spans say more than marks
-        return unmarked
+        return schema.take(events, np.flatnonzero(~is_mark))
     owner = int(thread[ends[0]])
     begin, end = _fit(events, owner, start[ends] + numbers(events, "duration_ns")[ends])
-    spans = pa.table(
-        {
-            "kind": ["step"] * len(end),
-            "name": [step_name(n) for n in number.tolist()],
-            "start_ns": begin,
-            "duration_ns": end - begin,
-            "thread": np.full(len(end), owner),
-            "rank": numbers(events, "rank")[ends],
-            "step": number,
-        }
-    )
-    return schema.concatenate(schema.conform(spans), unmarked)
+    spans = {
+        "kind": ["step"] * len(end),
+        "name": [step_name(n) for n in number.tolist()],
+        "start_ns": begin,
+        "duration_ns": end - begin,
+        "thread": np.full(len(end), owner),
+        "rank": numbers(events, "rank")[ends],
+        "step": number,
+    }
+    # Where the rows are in order already, these places keep them so, and spare nesting a sort.
+    places = np.maximum.accumulate(np.searchsorted(start, begin))
+    return schema.splice(events, pa.table(spans), places, removed=np.flatnonzero(is_mark))
 
 
 def _optimizer_steps(events: pa.Table) -> np.ndarray:
     """The optimizer steps that end an iteration: with nothing else done since one, a second adds none."""
     name, start = text(events, "name"), numbers(events, "start_ns")
-    rows = np.flatnonzero(name.where(lambda value: value.startswith(_OPTIMIZER_STEP)))
+    rows = np.flatnonzero(name.starting(_OPTIMIZER_STEP))
     if len(rows) == 0:
         return rows
     end = start[rows] + numbers(events, "duration_ns")[rows]
@@ -65,7 +64,7 @@ def _optimizer_steps(events: pa.Table) -> np.ndarray:
     chosen = (thread == thread[np.argmin(end)]) & ~numbers(events, "unfinished")[rows]
     order = np.argsort(end[chosen], kind="stable")
     rows, end = rows[chosen][order], end[chosen][order]
-    backward = np.sort(start[name.where(lambda value: value.startswith(BACKWARD_PREFIX))])
+    backward = np.sort(start[name.starting(BACKWARD_PREFIX)])
     if len(backward) == 0:
         return rows
     return rows[np.diff(np.searchsorted(backward, end), append=-1) != 0]
@@ -109,14 +108,20 @@ def assign_steps(events: pa.Table) -> pa.Table:
 def assign_phases(events: pa.Table) -> pa.Table:
     """Sorts events into data loading, forward, backward and optimizer."""
     name, parent = text(events, "name"), numbers(events, "parent", -1)
-    marker = np.array([*map(_phase_begun_by, name.values), -1], np.int8)[name.codes]
-    opener = nearest(parent, marker >= 0)
-    phase = np.append(marker, np.int8(-1))[opener]
+    begun = look_up(np.array([*map(_phase_begun_by, name.values), -1], np.int8), name.codes)
     forward = text(events, "kind").among("module") | text(events, "phase").among("forward")
+    # Phases are settled among the few rows that can begin one. The others follow the nearest of those.
+    markers = np.flatnonzero((begun >= 0) | forward)
+    holder = nearest(parent, (begun >= 0) | forward)
+    above = np.where(parent[markers] >= 0, holder[parent[markers]], -1)
+    above = np.where(above >= 0, np.searchsorted(markers, above), -1)
+    opener = nearest(above, begun[markers] >= 0)
+    phase = np.append(begun[markers], -1)[opener]
     # Modules that run for a loader or again in backward stay there; those in an optimizer's closure do not.
     free = (phase < 0) | (phase == PHASES.index("optimizer"))
-    phase[free & (nearest(parent, forward) > opener)] = PHASES.index("forward")
-    return put(events, phase=Text(phase.astype(np.int32), list(PHASES)))
+    phase[free & (nearest(above, forward[markers]) > opener)] = PHASES.index("forward")
+    begun[markers] = phase
+    return put(events, phase=Text(look_up(np.append(begun, np.int8(-1)), holder).astype(np.int32), list(PHASES)))
 
 
 def _phase_begun_by(name: str) -> int:
