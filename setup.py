@@ -46,7 +46,7 @@ def compiled_parts() -> dict[str, Any]:
             include_dirs=[str(ROOT / "csrc")],
             extra_compile_args=recipe["compile_flags"](),
         )
-        for library in recipe["libraries_for_this_platform"]()
+        for library in recipe["libraries_for"]()
     ]
     return {"cmdclass": {**commands, "build_ext": BuildLibraries}, "ext_modules": extensions}
 

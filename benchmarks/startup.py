@@ -21,7 +21,7 @@ def seconds(statement: str, setup: str = "pass", **environment: str) -> float:
 if __name__ == "__main__":
     imports = 1000 * np.array([seconds("import torch_ext") for _ in range(20)])
     show("import torch_ext", (float(np.median(imports)), imports.min(), imports.max()), 20, unit="ms")
-    for library in recipe.libraries_for_this_platform():
+    for library in recipe.libraries_for():
         with tempfile.TemporaryDirectory() as cache:
             build = f"from torch_ext import _native; _native.load({library.name!r})"
             taken = seconds(build, "import torch", TORCH_EXT_CACHE_DIR=cache, MAX_JOBS="2")

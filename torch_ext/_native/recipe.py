@@ -45,9 +45,9 @@ LIBRARIES = {
 }
 
 
-def libraries_for_this_platform() -> list[Library]:
+def libraries_for(platform: str = sys.platform) -> list[Library]:
     # A macOS build of torch has its own MPS hooks, so the emulator can never start there.
-    return [lib for lib in LIBRARIES.values() if not (lib.name == "emulator" and sys.platform == "darwin")]
+    return [lib for lib in LIBRARIES.values() if not (lib.name == "emulator" and platform == "darwin")]
 
 
 def abi() -> str:

@@ -25,7 +25,10 @@ _allocate = object.__new__
 
 
 class _Active:
-    recorder: Any = None
+    __slots__ = ("recorder",)  # a slot is the fastest attribute to read
+
+    def __init__(self) -> None:
+        self.recorder: Any = None
 
 
 active = _Active()

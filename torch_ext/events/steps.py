@@ -40,8 +40,8 @@ def add_step_spans(events: pa.Table) -> pa.Table:
     owner = int(thread[ends[0]])
     begin, end = _fit(events, owner, start[ends] + numbers(events, "duration_ns")[ends])
     spans = {
-        "kind": ["step"] * len(end),
-        "name": [step_name(n) for n in number.tolist()],
+        "kind": pa.array(["step"] * len(end), pa.string()),
+        "name": pa.array([step_name(n) for n in number.tolist()], pa.string()),
         "start_ns": begin,
         "duration_ns": end - begin,
         "thread": np.full(len(end), owner),

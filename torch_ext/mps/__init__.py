@@ -8,6 +8,7 @@ import torch
 from ..capture.annotations import runtime_span
 from ..emulator import ConcurrentUseWarning, HazardWarning, UploadRaceWarning, emulate, is_emulated
 from ..emulator import ensure_device as _ensure_device
+from ..emulator import remember_seed as _remember_seed
 from . import profiler
 from ._metal import require_metal as _require_metal
 
@@ -55,7 +56,10 @@ def synchronize() -> None:
 
 def manual_seed(seed: int) -> None:
     """Seeds the device's generator. With no device yet it starts none, and the seed is kept for one."""
-    torch.mps.manual_seed(seed)
+    if torch._C._has_mps:
+        torch.mps.manual_seed(seed)
+    else:
+        _remember_seed(seed)
 
 
 def seed() -> None:

@@ -1,0 +1,34 @@
+"""Fuzz target: the spool reader. A spool is mostly zeros, so an input is a list of edits to a real one."""
+
+import struct
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import torch_ext
+
+WHOLE = np.fromfile(Path(__file__).parents[1] / "robustness" / "fixtures" / "v1.spool", np.uint8)
+# Each word that holds something, and those beside it.
+USED = np.flatnonzero(np.convolve(WHOLE != 0, np.ones(9), "same"))
+
+
+def seeds() -> list[bytes]:
+    return [b"", struct.pack("<HB", 12, 3), struct.pack("<HBHB", 500, 255, 9000, 1) + b"\x80"]
+
+
+def check(data: bytes) -> None:
+    spool = WHOLE.copy()
+    for place, byte in struct.iter_unpack("<HB", data[: len(data) // 3 * 3]):
+        spool[USED[place % len(USED)]] = byte
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "spool")
+        path.write_bytes(spool[: len(spool) * data[-1] // 255 if len(data) % 3 == 1 else None].tobytes())
+        try:
+            profile = torch_ext.load(path)
+        except ValueError as error:
+            assert str(path) in str(error)
+            return
+        for by in ("op", "step", "device"):
+            profile.table(by)
+        profile.save(path)
