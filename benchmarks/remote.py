@@ -208,7 +208,8 @@ def exiting(folder: str) -> None:
         return time.time() - ended
 
     logging.disable()  # the client's complaint that the job has gone
-    plain, capturing = exit_seconds("plain"), exit_seconds("capturing")
+    rounds = [(exit_seconds("plain"), exit_seconds("capturing")) for _ in range(3)]
+    plain, capturing = map(min, zip(*rounds, strict=True))
     figure = f"{capturing:.2f} s, against {plain:.2f} s with no server"
     report("Exit during a capture", figure, "no delay, within 0.2 s", capturing <= plain + 0.2)
 

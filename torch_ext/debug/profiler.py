@@ -135,21 +135,7 @@ def stop_trace() -> str:
     return in_process.stop_trace()
 
 
-class Trace(annotate):
-    """Names a span of code in whichever capture is on. Keywords become its attributes.
-
-    This is :class:`torch_ext.annotate`, and costs as little when nothing records.
-    """
-
-    __slots__ = ()
-
-    @property
-    def name(self) -> str:
-        """The name that it was given."""
-        return self._name
-
-
-class _Step(step_span, Trace):
+class _Step(step_span):
     __slots__ = ()
 
     def __enter__(self) -> "_Step":
@@ -158,9 +144,21 @@ class _Step(step_span, Trace):
         return self if active.recorder is None else step_span.__enter__(self)
 
 
-# A function, because passing a keyword to a class would add half to the idle cost.
-def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> Trace:
-    """A :class:`Trace` around one step, which ``step_num`` numbers.
+# These two are functions, because passing a keyword to a class would add half to the idle cost.
+def Trace(name: str, **kwargs: object) -> annotate:
+    """Names a span of code in whichever capture is on. Keywords become its attributes.
+
+    It gives a :class:`torch_ext.annotate`, and so does next to nothing when nothing records.
+    """
+    if _is_compiling() or type(name) is not str:
+        return annotate(name, **kwargs)
+    span = _allocate(annotate)
+    span._name, span._attributes = name, kwargs
+    return span
+
+
+def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> annotate:
+    """A :func:`Trace` around one step, which ``step_num`` numbers.
 
     Entering it sets the flag of :func:`get_tracer_marked_step`. It never waits for the device.
     """
@@ -172,7 +170,7 @@ def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> Trace
 
 
 def trace_me(scope: str) -> Callable[[Function], Function]:
-    """A decorator that puts each call of a function in a :class:`Trace` named ``scope``."""
+    """A decorator that puts each call of a function in a :func:`Trace` named ``scope``."""
     return Trace(scope)
 
 
