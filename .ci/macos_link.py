@@ -22,14 +22,18 @@ def unpack_torch(folder: Path) -> Path:
     wanted = ["--no-deps", "--only-binary=:all:", "--platform", "macosx_14_0_arm64", "torch==2.13.0"]
     subprocess.run([*PIP, "download", "--dest", folder, *wanted], check=True)
     with zipfile.ZipFile(next(folder.glob("torch-*.whl"))) as wheel:
-        wheel.extractall(folder, [n for n in wheel.namelist() if n.startswith(("torch/include/", "torch/lib/"))])
+        wheel.extractall(
+            folder, [n for n in wheel.namelist() if n.startswith(("torch/include/", "torch/lib/"))]
+        )
     return folder / "torch"
 
 
 def python_headers(folder: Path) -> Path:
     """Debian's pyconfig.h picks a file by the target system, so the host's own takes its place."""
     headers = Path(shutil.copytree(sysconfig.get_path("include"), folder / "python"))
-    own = Path("/usr/include", sysconfig.get_config_var("MULTIARCH") or "", Path(sysconfig.get_path("include")).name)
+    own = Path(
+        "/usr/include", sysconfig.get_config_var("MULTIARCH") or "", Path(sysconfig.get_path("include")).name
+    )
     if "__linux__" in (headers / "pyconfig.h").read_text() and (own / "pyconfig.h").exists():
         shutil.copy(own / "pyconfig.h", headers)
     return headers
@@ -54,7 +58,10 @@ def python_stub(folder: Path) -> Path:
 def main(folder: Path) -> None:
     subprocess.run([*PIP, "install", "ziglang==0.15.2"], check=True)
     torch = unpack_torch(folder)
-    moved = {str(recipe.torch_folder()): str(torch), sysconfig.get_path("include"): str(python_headers(folder))}
+    moved = {
+        str(recipe.torch_folder()): str(torch),
+        sysconfig.get_path("include"): str(python_headers(folder)),
+    }
     flags = recipe.compile_flags()
     for here, there in moved.items():
         flags = [flag.replace(here, there) for flag in flags]

@@ -64,7 +64,9 @@ def test_racing_processes_build_once_and_a_change_builds_again(project):
 
 def test_a_killed_build_holds_up_nobody(project):
     hanging = project / "hanging-compiler"
-    hanging.write_text(f"#!/bin/sh\necho $$ > '{project}/pid.tmp'\nmv '{project}/pid.tmp' '{project}/pid'\nexec sleep 100\n")
+    hanging.write_text(
+        f"#!/bin/sh\necho $$ > '{project}/pid.tmp'\nmv '{project}/pid.tmp' '{project}/pid'\nexec sleep 100\n"
+    )
     hanging.chmod(0o755)
     victim = start(project, CXX=f"'{hanging}'")
     while not (project / "pid").exists():
@@ -80,6 +82,8 @@ def test_a_killed_build_holds_up_nobody(project):
 
 def test_errors_say_what_to_do(project):
     assert "apt install g++" in output(start(project, PATH="", CXX=""))
-    assert "Set TORCH_EXT_CACHE_DIR" in output(start(project, TORCH_EXT_CACHE_DIR=str(project / "tiny/tiny.cpp/x")))
+    assert "Set TORCH_EXT_CACHE_DIR" in output(
+        start(project, TORCH_EXT_CACHE_DIR=str(project / "tiny/tiny.cpp/x"))
+    )
     (project / "tiny" / "tiny.cpp").write_text("#error this does not compile")
     assert "this does not compile" in output(start(project))

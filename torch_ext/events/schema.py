@@ -62,7 +62,9 @@ def conform(events: object) -> pa.Table:
         raise ValueError(f"the events lack the column {', '.join(missing)}")
     zeros = _zeros(len(events))
     columns = {
-        name: _conform_column(events[name], field, zeros) if name in names else _default(field, len(events), zeros)
+        name: _conform_column(events[name], field, zeros)
+        if name in names
+        else _default(field, len(events), zeros)
         for name, field in _FIELDS.items()
     }
     _check_values(columns)

@@ -121,7 +121,9 @@ def assign_phases(events: pa.Table) -> pa.Table:
     free = (phase < 0) | (phase == PHASES.index("optimizer"))
     phase[free & (nearest(above, forward[markers]) > opener)] = PHASES.index("forward")
     begun[markers] = phase
-    return put(events, phase=Text(look_up(np.append(begun, np.int8(-1)), holder).astype(np.int32), list(PHASES)))
+    return put(
+        events, phase=Text(look_up(np.append(begun, np.int8(-1)), holder).astype(np.int32), list(PHASES))
+    )
 
 
 def _phase_begun_by(name: str) -> int:
