@@ -18,6 +18,15 @@ namespace {
 
 py::handle reports;  // the module torch_ext.emulator.reports, kept for ever
 
+template <class Action>
+void with_short_errors(Action action) {
+  try {
+    action();
+  } catch (const c10::Error& error) {
+    throw std::runtime_error(error.what_without_backtrace());
+  }
+}
+
 // Waits until the thread has had the GIL. One that first asks for it while Python exits aborts the process.
 void start_autograd_thread_and_wait() {
   auto has_gil = std::make_shared<std::promise<void>>();
@@ -32,7 +41,9 @@ void start_autograd_thread_and_wait() {
 void start(std::vector<std::string> dense, std::vector<std::string> sparse,
            std::vector<std::string> compressed_sparse, bool fall_back, py::object reports_module) {
   reports = reports_module.release();
-  register_kernels({std::move(dense), std::move(sparse), std::move(compressed_sparse)}, fall_back);
+  with_short_errors([&] {
+    register_kernels({std::move(dense), std::move(sparse), std::move(compressed_sparse)}, fall_back);
+  });
   start_autograd_thread_and_wait();
   install_hooks();
 }
@@ -71,11 +82,7 @@ PYBIND11_MODULE(_emulator, m) {
   m.def("set_macos_version", &set_macos_version);
   m.def("synchronize_count", &synchronize_count);
   m.def("resize_storage", [](uintptr_t storage, size_t bytes) {
-    try {
-      resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), bytes);
-    } catch (const c10::Error& error) {
-      throw std::runtime_error(error.what_without_backtrace());
-    }
+    with_short_errors([=] { resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), bytes); });
   });
 }
 

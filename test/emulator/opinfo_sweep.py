@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch_ext.emulator import emulate
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
-LEAST_REPRODUCED = 52
+MOST_MISSED = 4  # of the float32 failures on record, some of which are wrong values and not errors
 QUICK_SAMPLES = 4
 
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -77,9 +77,11 @@ def is_marked(op, dtype, modifier):
 
 def mac_runs(op, dtype, backward):
     """Whether the entry has no mark in common_mps.py and no MPS decorator."""
+    from torch.testing._internal.common_device_type import onlyCPU
     from torch.testing._internal.common_mps import mps_ops_grad_modifier, mps_ops_modifier
 
     decorated = any(getattr(d, "device_type", None) == "mps" and covers(d, dtype) for d in op.decorators)
+    decorated |= onlyCPU in op.decorators
     if decorated or dtype not in op.supported_dtypes("mps") or is_marked(op, dtype, mps_ops_modifier):
         return False
     return not backward or (
@@ -152,6 +154,8 @@ def compare(on_mps, on_cpu, values, reordered):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs), f"{ours}, not {theirs}"
         elif values:
+            if theirs.dtype == torch.float64:  # bincount's weighted sums, which a Mac gives in a dtype that it has
+                ours = ours.cpu().double()
             tolerance = {}
             if reordered and theirs.itemsize == 2 and theirs.numel():
                 step = torch.finfo(theirs.dtype).eps * theirs.abs().nan_to_num(0, 0).max().item()
@@ -266,10 +270,10 @@ def main():
     refused = {
         r.key for r in results if r[1:3] == (torch.float32, "forward") and r.outcome.status == "refused"
     }
-    count = len(known & refused)
-    print(f"{count} of a Mac's {len(known)} float32 failures reproduce (target {LEAST_REPRODUCED})")
+    count, target = len(known & refused), len(known) - MOST_MISSED
+    print(f"{count} of a Mac's {len(known)} float32 failures reproduce (target {target})")
     print("not reproduced:", *sorted(known - refused))
-    return bool(faults) or count < LEAST_REPRODUCED
+    return bool(faults) or count < target
 
 
 if __name__ == "__main__":

@@ -152,6 +152,8 @@ def test_storages_resize():
     assert (storage.nbytes(), storage.device.type, tensor.tolist()) == (MIB, "mps", [0, 1, 2, 3])
     storage.resize_(0)
     assert counters()[0] == before - 256
+    with pytest.raises(RuntimeError, match="out of bounds of its storage"):
+        tensor + 1
     storage.resize_(16)
     assert tensor.fill_(2).tolist() == [2] * 4
 

@@ -238,6 +238,18 @@ def test_compile(backend):
         assert_same(compiled(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_attention_under_vmap_and_export():
+    class Attention(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x = torch.randn(2, 2, 3, 4)
+    on_mps = x.to("mps")
+    assert_same(torch.vmap(Attention())(on_mps), Attention()(x))
+    assert_same(torch.export.export(Attention(), (on_mps,)).run_decompositions().module()(on_mps), Attention()(x))
+
+
 def test_inductor_says_that_it_needs_metal():
     with pytest.raises(RuntimeError, match=r"needs Metal.*backend='aot_eager'"):
         torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="mps"))

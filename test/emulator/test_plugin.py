@@ -31,7 +31,7 @@ SUITE = """
 
     def test_fallback():
         for _ in range(2):
-            torch.linalg.matrix_exp(torch.ones(1, 1, device="mps"))
+            torch.ones(1, device="mps").mode()
 
     def test_race():
         batch = torch.ones(1)
@@ -50,7 +50,7 @@ def test_an_unchanged_suite_runs_on_the_device_and_gets_a_summary(run_pytest, op
     assert "1 failed, 3 passed" in output and "the MPS framework doesn't support float64" in output
     assert re.search(r"= emulated mps device =+\n(.*?)=", output, re.DOTALL)[1].splitlines() == [
         "CPU fallbacks:",
-        "  2 x aten::linalg_matrix_exp, first in test_library.py::test_fallback",
+        "  2 x aten::mode, first in test_library.py::test_fallback",
         "Hazards:",
         "  1 x UploadRaceWarning at test_library.py:17, first in test_library.py::test_race",
     ]

@@ -83,7 +83,7 @@ def test_a_refused_start_says_what_to_do_and_changes_nothing(run_python):
         with pytest.raises(RuntimeError, match="MPS backend out of memory.*max allowed: 4.00 MiB"):
             torch.empty(1, device="mps")
         with pytest.raises(NotImplementedError, match="before torch is imported"):
-            torch.linalg.matrix_exp(held[:1].view(1, 1))
+            held.mode()
     """)
 
 

@@ -79,6 +79,7 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool written) {
     }
     alias = view_on(twin_of(tensor.storage()), tensor);
     if (tensor._is_zerotensor()) alias = alias.new_zeros(alias.sizes());
+    check_fits_its_storage(alias);
   }
   if (written) written_.push_back({tensor, alias});
   return alias;

@@ -78,8 +78,11 @@ void DeviceKernel::study(const c10::OperatorHandle& op) {
     if (holds(argument.real_type(), c10::TypeKind::ScalarTypeType)) dtype_ = position;
     if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
     const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    const bool is_index = indexes && argument.name() == "indices";
-    tensors_.push_back({position, written, is_index, !written && !gathers && !(indexes && position == 0)});
+    // These torch moves to the device itself, or reads on the CPU.
+    const bool may_be_on_cpu =
+        indexes ? argument.name() == "indices" : is_one_of(argument.name(), {"lr", "p"});
+    tensors_.push_back(
+        {position, written, may_be_on_cpu, !written && !gathers && !(indexes && position == 0)});
   }
   limits_ = limits_of(schema);
   widens_ = may_need_widening(schema);

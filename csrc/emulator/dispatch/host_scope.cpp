@@ -19,6 +19,13 @@ HostScope::~HostScope() {
   if (was_recording_) at::enableRecordFunction(true);
 }
 
+bool fits_its_storage(const at::Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t last = tensor.storage_offset();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  return tensor.numel() == 0 || (last + 1) * tensor.itemsize() <= tensor.storage().nbytes();
+}
+
 c10::Storage host_twin(const c10::Storage& storage) {
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
           c10::DataPtr(const_cast<void*>(storage.data()), c10::DeviceType::CPU), disguised_device_allocator(),

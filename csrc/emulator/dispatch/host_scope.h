@@ -27,6 +27,14 @@ c10::Storage host_twin(const c10::Storage& storage);
 // A tensor with the dtype and geometry of `model`, on `storage` and on that storage's device.
 at::Tensor view_on(c10::Storage storage, const at::Tensor& model);
 
+// False when the user has shrunk the storage under it.
+bool fits_its_storage(const at::Tensor& tensor);
+
+inline void check_fits_its_storage(const at::Tensor& tensor) {
+  TORCH_CHECK(fits_its_storage(tensor), "An mps tensor of size ", tensor.sizes(),
+              " is out of bounds of its storage, which was resized to ", tensor.storage().nbytes(), " bytes");
+}
+
 inline at::Tensor host_view(const at::Tensor& tensor) {
   return view_on(host_twin(tensor.storage()), tensor);
 }

@@ -1,6 +1,8 @@
 // Each limit is a check in torch's Metal backend, and its message is the cause that a Mac gives.
 #include "emulator/dispatch/limits.h"
 
+#include <torch/version.h>
+
 #include "emulator/runtime/hooks.h"
 
 namespace torch_ext::emulator {
@@ -103,7 +105,9 @@ struct Rule {
 const std::vector<Rule>& rules() {
   static const auto& table = *new std::vector<Rule>{
       {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"}, adaptive_pool(/*averages=*/true)},
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
       {{"adaptive_max_pool2d"}, adaptive_pool(/*averages=*/false)},
+#endif
       {{"_mps_convolution", "_mps_convolution_transpose"},
        refuse(is_integral, "Convolution is supported only for Floating types")},
       {{"_mps_convolution", "_mps_convolution_transpose"}, convolution_size},

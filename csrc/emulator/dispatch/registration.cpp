@@ -5,6 +5,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/view_native.h>
 
+#include <map>
 #include <unordered_set>
 
 #include "emulator/dispatch/device_kernel.h"
@@ -18,8 +19,7 @@ using c10::DispatchKey;
 using c10::KernelFunction;
 using Names = std::unordered_set<std::string_view>;
 
-// A Mac always runs these on the CPU, and warns.
-const Names kAlwaysFallBack = {"embedding_renorm_", "linalg_svd", "linalg_svd.U"};
+constexpr const char* kOwner = "torch_ext's emulated mps device";
 
 // torchvision's macOS build has Metal kernels for these.
 const Names kTorchvisionOps = {
@@ -95,18 +95,17 @@ c10::OperatorHandle find_op(std::string_view name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + base).c_str(), overload.c_str());
 }
 
-// The first kernel for an op and key stands. None is ever removed.
-void add(std::string_view name, KernelFunction kernel, DispatchKey key = DispatchKey::MPS) {
-  const c10::OperatorHandle op = find_op(name);
-  if (op.hasKernelForDispatchKey(key)) return;
-  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
-  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
-      op.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "torch_ext's emulated mps device"));
-}
+// A function of ours, with the number of arguments that its op must have.
+struct Function {
+  KernelFunction kernel;
+  size_t arguments;
+};
 
 template <auto kFunction>
-KernelFunction unboxed() {
-  return KernelFunction::makeFromUnboxedFunction(TORCH_FN(kFunction));
+Function function() {
+  using Signature = std::remove_pointer_t<decltype(kFunction)>;
+  return {KernelFunction::makeFromUnboxedFunction(TORCH_FN(kFunction)),
+          c10::guts::function_traits<Signature>::number_of_parameters};
 }
 
 KernelFunction on_host(KernelFunction stand_in = {}) {
@@ -114,77 +113,131 @@ KernelFunction on_host(KernelFunction stand_in = {}) {
       c10::BoxedKernel::makeFromFunctor(std::make_unique<DeviceKernel>(std::move(stand_in))));
 }
 
-void add_device_kernels() {
-  add("empty.memory_format", unboxed<&empty>());
-  add("empty_strided", unboxed<&empty_strided>());
-  add("_efficientzerotensor", unboxed<&zero_tensor>());
-  add("set_", unboxed<&set_to_nothing>());
-  add("view.dtype", unboxed<&view_as_dtype>());
-  add("copy_", unboxed<&copy>());
-  add("_to_copy", unboxed<&to_copy>());
-  add("_copy_from", unboxed<&copy_from>());
-  add("_copy_from_and_resize", unboxed<&copy_from_and_resize>());
-  // The commonest views, spared the boxing.
-  add("view", unboxed<&at::native::view>());
-  add("as_strided", unboxed<&at::native::as_strided_tensorimpl>());
-  add("_reshape_alias", unboxed<&at::native::_reshape_alias>());
+template <auto kFunction>
+Function stand_in() {
+  Function plain = function<kFunction>();
+  return {on_host(std::move(plain.kernel)), plain.arguments};
+}
 
-  add("_convolution", unboxed<&route_convolution>());
-  add("convolution_backward", unboxed<&route_convolution_backward>());
+// Collects every kernel before it registers any, so that a torch whose ops have changed is left as it was.
+class Plan {
+ public:
+  // The first kernel given for an op and key stands.
+  void add(std::string_view name, KernelFunction kernel, DispatchKey key) {
+    kernels_.try_emplace({std::string(name), key}, find_op(name), std::move(kernel));
+  }
+
+  void add(std::string_view name, Function function, DispatchKey key = DispatchKey::MPS) {
+    TORCH_CHECK(find_op(name).schema().arguments().size() == function.arguments,
+                "The emulated mps device cannot start: this torch has changed aten::", name,
+                ", and needs a newer torch_ext");
+    add(name, std::move(function.kernel), key);
+  }
+
+  void register_for_good() {
+    struct Silence final : c10::WarningHandler {
+      void process(const c10::Warning&) override {}
+    } silence;
+    const c10::WarningUtils::WarningHandlerGuard overriding_is_meant(&silence);
+    static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
+    for (auto& [where, what] : kernels_) {
+      const DispatchKey key = where.second;
+      // What torch or a library has registered for the device from Python is there on a Mac too.
+      if (key == DispatchKey::MPS && what.first.hasKernelForDispatchKey(key)) continue;
+      registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+          what.first.operator_name(), key, std::move(what.second), std::nullopt, nullptr, kOwner));
+    }
+  }
+
+ private:
+  std::map<std::pair<std::string, DispatchKey>, std::pair<c10::OperatorHandle, KernelFunction>> kernels_;
+};
+
+void add_device_kernels(Plan& plan) {
+  plan.add("empty.memory_format", function<&empty>());
+  plan.add("empty_strided", function<&empty_strided>());
+  plan.add("_efficientzerotensor", function<&zero_tensor>());
+  plan.add("set_", function<&set_to_nothing>());
+  plan.add("view.dtype", function<&view_as_dtype>());
+  plan.add("copy_", function<&copy>());
+  plan.add("_to_copy", function<&to_copy>());
+  plan.add("_copy_from", function<&copy_from>());
+  plan.add("_copy_from_and_resize", function<&copy_from_and_resize>());
+  // The commonest views, spared the boxing.
+  plan.add("view", function<&at::native::view>());
+  plan.add("as_strided", function<&at::native::as_strided_tensorimpl>());
+  plan.add("_reshape_alias", function<&at::native::_reshape_alias>());
+
+  plan.add("_convolution", function<&route_convolution>());
+  plan.add("convolution_backward", function<&route_convolution_backward>());
   for (const DispatchKey key : {DispatchKey::MPS, DispatchKey::AutogradMPS}) {
-    add("scaled_dot_product_attention", unboxed<&route_attention>(), key);
-    add("lstm.input", unboxed<&route_lstm>(), key);
+    plan.add("lstm.input", function<&route_lstm>(), key);
+  }
+  // vmap and torch.export call the composite kernel itself, which in this build asserts on an mps tensor.
+  for (const DispatchKey key : {DispatchKey::CompositeImplicitAutograd, DispatchKey::FuncTorchBatched,
+                                DispatchKey::FuncTorchVmapMode}) {
+    plan.add("scaled_dot_product_attention", function<&route_attention>(), key);
   }
 }
 
-void add_stand_ins() {
-  add("linear", on_host(unboxed<&host::linear>()));
-  add("linear_backward", on_host(unboxed<&host::linear_backward>()));
-  add("max_pool2d", on_host(unboxed<&host::max_pool2d>()));
-  add("max_pool2d_backward", on_host(unboxed<&host::max_pool2d_backward>()));
-  add("_mps_convolution", on_host(unboxed<&host::convolution>()));
-  add("mps_convolution_backward", on_host(unboxed<&host::convolution_backward>()));
-  add("_mps_convolution_transpose", on_host(unboxed<&host::convolution_transpose>()));
-  add("mps_convolution_transpose_backward", on_host(unboxed<&host::convolution_transpose_backward>()));
-  add("_scaled_dot_product_attention_math_for_mps", on_host(unboxed<&host::attention>()));
-  add("_lstm_mps", on_host(unboxed<&host::lstm>()));
-  add("lstm_mps_backward", on_host(unboxed<&host::lstm_backward>()));
-  add("_convert_weight_to_int4pack", on_host(unboxed<&host::pack_int4>()));
-  add("_weight_int4pack_mm", on_host(unboxed<&host::int4_mm>()));
-  add("bincount", on_host(unboxed<&host::bincount>()));
-  add("native_dropout", on_host(unboxed<&host::dropout>()));
-  add("bernoulli_.float", on_host(unboxed<&host::bernoulli>()));
-  add("exponential_", on_host(unboxed<&host::exponential>()));
+void add_stand_ins(Plan& plan) {
+  plan.add("linear", stand_in<&host::linear>());
+  plan.add("linear_backward", stand_in<&host::linear_backward>());
+  plan.add("max_pool2d", stand_in<&host::max_pool2d>());
+  plan.add("max_pool2d_backward", stand_in<&host::max_pool2d_backward>());
+  plan.add("_mps_convolution", stand_in<&host::convolution>());
+  plan.add("mps_convolution_backward", stand_in<&host::convolution_backward>());
+  plan.add("_mps_convolution_transpose", stand_in<&host::convolution_transpose>());
+  plan.add("mps_convolution_transpose_backward", stand_in<&host::convolution_transpose_backward>());
+  plan.add("_scaled_dot_product_attention_math_for_mps", stand_in<&host::attention>());
+  plan.add("_lstm_mps", stand_in<&host::lstm>());
+  plan.add("lstm_mps_backward", stand_in<&host::lstm_backward>());
+  plan.add("_convert_weight_to_int4pack", stand_in<&host::pack_int4>());
+  plan.add("_weight_int4pack_mm", stand_in<&host::int4_mm>());
+  plan.add("bincount", stand_in<&host::bincount>());
+  plan.add("native_dropout", stand_in<&host::dropout>());
+  plan.add("bernoulli_.float", stand_in<&host::bernoulli>());
+  plan.add("exponential_", stand_in<&host::exponential>());
 }
 
-void add_from_table(const std::vector<std::string>& names, DispatchKey key, const Names& metadata_ops) {
+void add_from_table(Plan& plan, const std::vector<std::string>& names, DispatchKey key,
+                    const Names& metadata_ops) {
   for (const std::string& name : names) {
     const c10::OperatorHandle op = find_op(name);
     if (key == DispatchKey::SparseCsrMPS || metadata_ops.contains(name) || returns_a_view(op.schema())) {
-      add(name, KernelFunction::makeFromBoxedFunction<&run_cpu_kernel_directly>(), key);
+      plan.add(name, KernelFunction::makeFromBoxedFunction<&run_cpu_kernel_directly>(), key);
     } else if (!is_only_composite(op)) {
-      add(name, on_host(), key);
+      plan.add(name, on_host(), key);
     }
   }
+}
+
+// A Mac runs these on the CPU even with the fallback off, and warns.
+void add_permanent_fallbacks(Plan& plan, const OpTable& ops) {
+  const auto kernel = KernelFunction::makeFromBoxedFunction<&fall_back_to_cpu>();
+  plan.add("embedding_renorm_", kernel, DispatchKey::MPS);
+  if (std::count(ops.dense.begin(), ops.dense.end(), "_linalg_svd.U") > 0) return;
+  plan.add("linalg_svd", kernel, DispatchKey::MPS);
+  plan.add("linalg_svd.U", kernel, DispatchKey::MPS);
 }
 
 }  // namespace
 
 void register_kernels(const OpTable& ops, bool fall_back) {
-  add_device_kernels();
-  add_stand_ins();
-  add_from_table(ops.dense, DispatchKey::MPS, kMetadataOps);
-  add_from_table(ops.sparse, DispatchKey::SparseMPS, kSparseMetadataOps);
-  add_from_table(ops.compressed_sparse, DispatchKey::SparseCsrMPS, {});
-  for (const std::string_view name : kAlwaysFallBack) {
-    add(name, KernelFunction::makeFromBoxedFunction<&fall_back_to_cpu>());
-  }
+  Plan plan;
+  add_device_kernels(plan);
+  add_stand_ins(plan);
+  add_from_table(plan, ops.dense, DispatchKey::MPS, kMetadataOps);
+  add_from_table(plan, ops.sparse, DispatchKey::SparseMPS, kSparseMetadataOps);
+  add_from_table(plan, ops.compressed_sparse, DispatchKey::SparseCsrMPS, {});
+  add_permanent_fallbacks(plan, ops);
+  plan.register_for_good();
   [[maybe_unused]] static const auto* const registration =
       new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
           DispatchKey::MPS,
           fall_back ? KernelFunction::makeFromBoxedFunction<&handle_missing_kernel<true>>()
                     : KernelFunction::makeFromBoxedFunction<&handle_missing_kernel<false>>(),
-          "torch_ext's emulated mps device"));
+          kOwner));
 }
 
 }  // namespace torch_ext::emulator

@@ -7,38 +7,18 @@
 namespace torch_ext::emulator {
 namespace {
 
-// From the dtypes that torch's OpInfo database lists for MPS and not for the CPU.
+// Mostly from the dtypes that torch's OpInfo database lists for MPS and not for the CPU.
+// clang-format off
 const std::unordered_set<std::string_view> kOps = {
-    "_cdist_backward",
-    "_cdist_forward",
-    "avg_pool3d",
-    "avg_pool3d_backward",
-    "bernoulli",
-    "ceil",
-    "dot",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "histc",
-    "lerp",
-    "linalg_householder_product",
-    "max_pool2d_with_indices",
-    "max_pool2d_with_indices_backward",
-    "polar",
-    "pow",
-    "reflection_pad1d",
-    "reflection_pad2d",
-    "reflection_pad3d",
-    "remainder",
-    "replication_pad1d",
-    "replication_pad2d",
-    "replication_pad3d",
-    "silu",
-    "threshold",
-    "trace",
-    "trunc",
+    "_cdist_backward", "_cdist_forward", "_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward",
+    "_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward", "avg_pool3d", "avg_pool3d_backward",
+    "bernoulli", "ceil", "dot", "floor", "floor_divide", "fmod", "histc", "lerp",
+    "linalg_householder_product", "max_pool2d_with_indices", "max_pool2d_with_indices_backward", "polar",
+    "pow", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "relu", "remainder",
+    "replication_pad1d", "replication_pad2d", "replication_pad3d", "silu", "threshold", "trace", "trunc",
     "vdot",
 };
+// clang-format on
 
 bool is_narrow(const c10::IValue& value, const c10::Argument& parameter) {
   return value.isTensor() && value.toTensor().defined() && parameter.name() != "indices" &&

@@ -8,6 +8,7 @@
 #include <ATen/ops/mps_convolution_backward.h>
 #include <ATen/ops/mps_convolution_transpose_backward.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -67,6 +68,9 @@ ThreeTensors route_convolution_backward(const Tensor& grad, const Tensor& input,
 Tensor route_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const OptionalTensor& mask, double dropout, bool causal, std::optional<double> scale,
                        bool grouped) {
+  if (!query.is_mps()) {
+    return at::native::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale, grouped);
+  }
   TORCH_CHECK(query.dtype() == key.dtype() && query.dtype() == value.dtype(),
               "Expected query, key, and value to have the same dtype, but got ", query.dtype(), ", ",
               key.dtype(), " and ", value.dtype());

@@ -125,6 +125,7 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
     TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "The size of the source ",
                 source.sizes(), " must match the size of the target ", target.sizes());
     at::assert_no_internal_overlap(target);
+    check_fits_its_storage(source);
     // Recycled memory often holds the right values by chance, which would hide a read that comes too early.
     if (making_target) {
       zero_fresh_memory(static_cast<char*>(target.storage().mutable_data()), target.storage().nbytes());

@@ -53,13 +53,6 @@ const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();
 }
 
-// False when the user has shrunk the storage under it.
-bool fits_its_storage(const at::Tensor& tensor) {
-  int64_t last = tensor.storage_offset();
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
-  return (last + 1) * tensor.itemsize() <= tensor.storage().nbytes();
-}
-
 size_t digest_of(const at::Tensor& dense) {
   if (!fits_its_storage(dense)) return 0;
   return std::hash<std::string_view>()({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
