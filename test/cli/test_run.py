@@ -131,6 +131,17 @@ def test_a_signal_ends_the_script_as_usual_and_loses_nothing(python, tmp_path, n
     assert calls(tmp_path / left)["aten::neg"] == 1
 
 
+def test_a_handler_that_calls_the_one_before_still_gets_to_finish(python, tmp_path):
+    script = """
+        import signal
+        before = signal.signal(signal.SIGTERM, lambda *told: callable(before) and before(*told))
+        signal.raise_signal(signal.SIGTERM)
+        print("checkpoint")
+    """
+    assert python(*RUN, "-o", "out.parquet", "job.py", job=script).result()[:2] == (0, "checkpoint\n")
+    assert files(tmp_path) == ["out.parquet"]
+
+
 def test_a_failed_save_keeps_the_spool_and_an_older_one(python, tmp_path):
     (tmp_path / "out.spool").write_text("from a crash")
     script = "import os, torch; torch.ones(2).neg(); os.mkdir('out.parquet')"

@@ -135,6 +135,8 @@ class _Run:
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         """Saves, and then ends as the signal would have: with no cleanup of the script's."""
+        if signal.getsignal(number) != self._on_signal:
+            return  # the script's own handler is passing it on, and has its own way to end
         self._signal = number
         if not self._saving:
             self._save_and_show()
@@ -195,9 +197,10 @@ class _Run:
                 return True
             if arguments.html is not None:  # one summary is enough to read
                 profile.export_html(arguments.html)
-            say_json({"output": output}, self._stderr) if arguments.json else say(
-                saved_line("output", output), self._stderr
-            )
+            if arguments.json:
+                say_json({"output": output}, self._stderr)
+            else:
+                say(saved_line("output", output), self._stderr)
         except (OSError, ValueError) as error:
             self._complain(f"{describe(error)}. The profile is saved, in {output}")
             return self._stderr.closed

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,6 @@ _RESERVED = {
     "correlation",
 }.union(*(names.values() for names in (TEXT_ARGUMENTS, JSON_ARGUMENTS, NUMBER_ARGUMENTS, FLAG_ARGUMENTS)))
 _BATCH_ROWS = 8192
-_WRITEBACK_BYTES = 4 << 20
 _DEVICE_PID = 5_000_000  # above any process id
 _LANE_TID = 10_000_000
 
@@ -67,28 +66,13 @@ def export_chrome_trace(events: pa.Table, metadata: Metadata, path: PathLike) ->
     sections = [(len(events), _pieces(events, places, streams)), *_counters(events, metadata)]
     with contextlib.ExitStack() as stack:
         file: Any = stack.enter_context(atomic_write(path))
-        writeback = _Writeback(file)
         if os.fspath(path).lower().endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0))
         file.write(_preamble(metadata, headers).encode())
         for count, pieces in sections:
             for first in range(0, count, _BATCH_ROWS):
                 file.write(joined(pieces, slice(first, first + _BATCH_ROWS)))
-                writeback.nudge()
         file.write(b"\n]}\n")
-
-
-class _Writeback:
-    """Has Linux send each part to the disk while the next is built, so that the final sync is short."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._sent = file, 0
-
-    def nudge(self) -> None:
-        with contextlib.suppress(OSError):  # a pipe has no position
-            if hasattr(os, "posix_fadvise") and (size := self._file.tell() - self._sent) > _WRITEBACK_BYTES:
-                os.posix_fadvise(self._file.fileno(), self._sent, size, os.POSIX_FADV_DONTNEED)
-                self._sent += size
 
 
 def stack_from_argument(argument: str) -> str | None:

@@ -15,7 +15,7 @@ from .identify import identify
 MAX_BYTES = 8 << 30  # unpacked
 MAX_EVENT_BYTES = 16 << 20  # also for what stands before or after the events
 MAX_DEPTH = 100
-MAX_EXPANSION = 200  # real traces unpack to 5 to 80 times their size
+MAX_EXPANSION = 200  # a real trace with stacks unpacks to about 50 times its size
 _FREE_EXPANSION_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
 
