@@ -50,6 +50,12 @@ def test_unescaped_names(load, written, name, place):
     assert profile.metadata["host"] == "h"
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_long_trace_from_windows(load):
+    names = [rf"torch\cuda\nccl.py({line}): init" for line in range(2000)]
+    assert load(as_torch_writes([name.encode() for name in names])).events["name"].to_pylist() == names
+
+
 @settings(max_examples=150)
 @given(st.lists(st.text('"{}[],: ab\n\x01', max_size=12), min_size=1, max_size=3))
 def test_any_unescaped_name_is_read_letter_for_letter(tmp_path_factory, names):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 _NAME_OPENS = re.compile(r'"name"\s*:\s*"')
 _NAME_CLOSES = re.compile(r'"\s*,\s*"(?:pid|ph|tid|ts|cat)"\s*:\s*[-\d"]')
+_NAME_WITH_BACKSLASH = re.compile(r'"name": "([^"\\]*\\[^"]*)"(?=,\s*"pid")')
 _LONGEST_NAME = 1 << 16
 _ARGUMENTS = re.compile(r',\s*"args"\s*:')
 _VALID_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4})*"'
@@ -26,6 +27,11 @@ def repairs(event: str) -> Iterator[str]:
     yield named
     yield mend(named)
     yield mend(event)
+
+
+def with_paths_escaped(events: str) -> str:
+    """Mends many events at once: on Windows, every Python frame's name has bare backslashes."""
+    return _NAME_WITH_BACKSLASH.sub(lambda name: f'"name": {_quoted(name[1])}', events)
 
 
 def without_arguments(event: str) -> str:
@@ -65,7 +71,7 @@ def _with_name_escaped(event: str) -> str:
     return event[: opening.end() - 1] + name + event[closing.start() + 1 :]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def _quoted(content: str) -> str:
     """Content that is properly escaped keeps its meaning. Any other is taken letter for letter."""
     try:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from .repair import end_of_name, mend, repairs, without_arguments
+from .repair import end_of_name, mend, repairs, with_paths_escaped, without_arguments
 from .source import MAX_DEPTH, MAX_EVENT_BYTES, Source, TraceError
 
 MAX_DAMAGED = 1000
@@ -84,10 +84,10 @@ class Scan:
         start = _skip_gap(text, 0)
         for window in (1 << 12, 1 << 16, len(text)):
             if ends := [match.end() for match in _BETWEEN.finditer(text, max(start, len(text) - window))]:
-                try:
-                    return _decode_many(f"[{text[start : ends[-1]]}]"), text[ends[-1] :]
-                except msgspec.DecodeError:
-                    return None
+                for prepare in (str, with_paths_escaped):
+                    with contextlib.suppress(msgspec.DecodeError):
+                        return _decode_many(prepare(f"[{text[start : ends[-1]]}]")), text[ends[-1] :]
+                break
         return None
 
     def _one_by_one(self, text: str, more: bool) -> tuple[list[Event], str]:
