@@ -143,12 +143,14 @@ def test_a_handler_that_calls_the_one_before_still_gets_to_finish(python, tmp_pa
 
 
 def test_a_failed_save_keeps_the_spool_and_an_older_one(python, tmp_path):
-    (tmp_path / "out.spool").write_text("from a crash")
-    script = "import os, torch; torch.ones(2).neg(); os.mkdir('out.parquet')"
-    status, _, err = python(*RUN, "-o", "out.parquet", "job.py", job=script).result()
-    assert status == 1 and f"The events are in {tmp_path / 'out-2.spool'}" in err and "Traceback" not in err
-    assert calls(tmp_path / "out-2.spool")["aten::neg"] == 1
-    assert (tmp_path / "out.spool").read_text() == "from a crash"
+    (tmp_path / "out.json.spool").write_text("from a crash")
+    script = "import os, torch; torch.ones(2).neg(); os.mkdir('out.json')"
+    status, _, err = python(*RUN, "-o", "out.json", "job.py", job=script).result()
+    assert (
+        status == 1 and f"The events are in {tmp_path / 'out.json-2.spool'}" in err and "Traceback" not in err
+    )
+    assert calls(tmp_path / "out.json-2.spool")["aten::neg"] == 1
+    assert (tmp_path / "out.json.spool").read_text() == "from a crash"
 
 
 def test_torchrun_gives_a_file_for_each_rank(python, tmp_path):

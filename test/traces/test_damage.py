@@ -116,6 +116,12 @@ def test_unreadable_events_are_counted(load):
         assert len(load(f"[{good}, {', '.join(bad)}, {good}]").events) == 2
 
 
+@pytest.mark.parametrize("fields", [{"duration_ns": 10**400}, {"pid": "x"}, None])
+def test_an_export_with_impossible_metadata(load, fields):
+    with pytest.raises(ValueError, match="is a damaged export: its metadata"):
+        load([], torch_ext=fields)
+
+
 def checkpoint():
     torch.save({"weight": torch.ones(1)}, buffer := io.BytesIO())
     return buffer.getvalue()

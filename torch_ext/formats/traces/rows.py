@@ -239,7 +239,11 @@ def _options(rows: pa.Table, stated: list[str]) -> list[str]:
 
 def _our_metadata(header: dict[str, Any]) -> Metadata:
     try:
-        return Metadata.from_dict(header["torch_ext"])
+        metadata = Metadata.from_dict(header["torch_ext"])
+        for name, value in vars(metadata).items():
+            if isinstance(value, int) and integer(value) is None:
+                raise ValueError(f"its metadata has a bad {name}")
+        return metadata
     except ValueError as error:
         raise TraceError(f"is a damaged export: {error}") from None
 
