@@ -104,7 +104,7 @@ def test_values_of_the_variable(monkeypatch, value, on):
 
 def test_workers_by_fork_and_by_spawn(run_python):
     script = """
-        import multiprocessing, torch
+        import os, sys, torch
         from torch.utils.data import DataLoader, Dataset
 
         def gradient(device):
@@ -125,7 +125,12 @@ def test_workers_by_fork_and_by_spawn(run_python):
             for method in ("fork", "spawn"):
                 batches = DataLoader(Gradients(), 2, num_workers=1, multiprocessing_context=method)
                 print(sum(batch.to("mps", non_blocking=True).sum() for batch in batches).item())
-            print(in_flight.tolist())
+            print(in_flight.tolist(), flush=True)
+            # Autograd would wait this many seconds, at the child's exit, for a thread that only the parent has.
+            os.environ["TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT"] = "1000"
+            if (child := os.fork()) == 0:
+                sys.exit(int(gradient("mps").sum()))
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 6
     """
     assert run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1")).stdout == "44.0\n44.0\n[1.0, 1.0]\n"
 

@@ -1,5 +1,6 @@
 #include "emulator/runtime/autograd_thread.h"
 
+#include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <thread>
@@ -28,6 +29,13 @@ bool start_autograd_thread(std::function<void()> prepare) {
     prepare();
     engine.thread_init(0, queue);
   }).detach();
+  // A forked child has no such thread. It must neither wait for it, nor touch a queue that it may have
+  // locked.
+  static Engine* const inherited = &engine;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+    inherited->release_workers();
+    new std::vector(std::exchange(EngineAccess::queues_of(*inherited), {}));
+  });
   return true;
 }
 

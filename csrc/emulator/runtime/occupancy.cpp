@@ -11,8 +11,8 @@
 namespace torch_ext::emulator {
 namespace {
 
-// In one word, so that they change together: how many threads are inside (the low half), and the backward
-// pass of the first of them.
+// In one word, so that they change together: how many threads are inside (the low half), and whether
+// the first of them is in a backward pass.
 std::atomic<uint64_t> inside{0};
 constexpr uint64_t kCountMask = 0xffffffff;
 
@@ -34,7 +34,7 @@ Occupancy::Occupancy(std::string_view op) {
   if (std::exchange(thread.last_pass, pass) != pass && is_autograd_thread()) {
     at::init_num_threads();  // OpenMP's count is per thread, and torch.set_num_threads may have changed it
   }
-  const uint64_t alone = (uint64_t{static_cast<uint32_t>(pass)} << 32) | 1;
+  const uint64_t alone = (uint64_t{pass != kNoBackwardPass} << 32) | 1;
   uint64_t before = inside.load(std::memory_order_relaxed);
   while (!inside.compare_exchange_weak(before, (before & kCountMask) == 0 ? alone : before + 1)) {
   }
