@@ -255,6 +255,19 @@ def test_inductor_says_that_it_needs_metal():
         torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device="mps"))
 
 
+def test_backward_follows_a_change_of_the_thread_count():
+    counts = []
+    try:
+        for count in (2, 1):
+            torch.set_num_threads(count)
+            x = torch.ones(1, device="mps", requires_grad=True)
+            x.register_hook(lambda grad: counts.append(torch.get_num_threads()))
+            x.sin().backward()
+    finally:
+        torch.set_num_threads(1)
+    assert counts == [2, 1]
+
+
 def test_the_accelerator_is_mps():
     assert torch.accelerator.current_accelerator(check_available=True).type == "mps"
     assert torch.accelerator.device_count() == torch.mps.device_count() == 1
