@@ -40,7 +40,7 @@ def python_headers(folder: Path) -> Path:
 
 
 def python_stub(folder: Path) -> Path:
-    """Python's own symbols as a text stub. `-undefined dynamic_lookup` would hide torch's missing ones too."""
+    """Python's symbols as a text stub. `-undefined dynamic_lookup` would hide torch's missing ones too."""
     shared = sysconfig.get_config_var("Py_ENABLE_SHARED")
     library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
     listing = subprocess.check_output(

@@ -92,7 +92,7 @@ def cpu_ns(work: Work) -> int:
 def interleave(
     work: Work, profilers: dict[str, Profiler], rounds: int, runs: int = 3
 ) -> dict[str, np.ndarray]:
-    """For each profiler, a time a round: the best of a few runs after a first. Each round has its own order."""
+    """A time a round for each profiler: the best of a few runs after a first. Rounds are shuffled."""
     order, times = random.Random(0), {name: [] for name in profilers}
     for _ in range(5):
         work()

@@ -121,7 +121,8 @@ def idle() -> None:
         name: timeit.Timer("with span('a'): pass", globals={"span": span}) for name, span in spans.items()
     }
     ours, theirs = np.array([[timer.timeit(2000) / 2000 for timer in timers.values()] for _ in range(40)]).T
-    what = f"  record_function ({np.median(theirs) * 1e9:,.0f} ns) against annotate ({np.median(ours) * 1e9:,.0f} ns)"
+    times = f"{np.median(theirs) * 1e9:,.0f} and {np.median(ours) * 1e9:,.0f} ns"
+    what = f"  record_function against annotate ({times})"
     show(what, ratio(theirs, ours), at_least=15, unit="x")
 
 

@@ -12,6 +12,7 @@ from .analysis.finding import Finding
 from .events import pipeline
 from .events.callbacks import Callback, run_callbacks, warn_user
 from .events.metadata import Metadata
+from .events.nesting import nest
 from .formats import chrome, stacks
 from .formats.files import PathLike, atomic_write
 from .report import text
@@ -44,8 +45,9 @@ class Profile:
         last: Sequence[Callback] = (),
     ) -> "Profile":
         """Takes a source's raw rows through its own callbacks, ours, and then the user's."""
+        rows = pipeline.with_steps(rows)  # frees the raw rows, unless the caller holds on to them
         # Stored first, so that neither Ctrl-C in a callback nor a warning made an error loses the capture.
-        self._metadata, self._events = metadata, pipeline.arrange(rows)
+        self._metadata, self._events = metadata, nest(rows)
         del rows
         self._events, failures = run_callbacks(
             self._events, [*first, *pipeline.own_callbacks(metadata), *last]

@@ -34,33 +34,49 @@ Token token_of(const at::RecordFunction& op) {
 }
 
 // The interpreter's frames look like "TOP(Net)::forward", "fc(Linear)::forward" and "SELF(Linear)::helper".
-[[gnu::noinline]] void place_in_script(Record& record, const Writer& writer) {
-  if (!script_path) return;
+[[gnu::noinline]] NameId module_in_script(NameTable& names, NameId otherwise) {
+  if (!script_path) return otherwise;
   const std::vector<std::string> frames = torch::jit::currentModuleHierarchy();
-  if (frames.empty()) return;
+  if (frames.empty()) return otherwise;
   std::string path = script_path;
   for (const std::string& frame : frames) {
     const std::string_view instance = std::string_view(frame).substr(0, frame.find('('));
     if (instance.size() < frame.size() && instance != "TOP" && instance != "SELF") (path += '.') += instance;
   }
-  record.module = writer.names().intern(path, Priority::kHigh);
+  return names.intern(path, Priority::kHigh);
 }
 
-[[gnu::always_inline]] inline Record describe(const at::RecordFunction& op, std::string_view name,
-                                              const Writer& writer) {
-  Record record{.tag = kOp, .number = static_cast<uint32_t>(op.seqNr())};
-  inherit_place(record, writer.log());
-  if (op.scope() == at::RecordScope::BACKWARD_FUNCTION) {
-    record.tag = kBackwardNode;
-    record.stack = op.forwardThreadId();
-  } else if (op.scope() == at::RecordScope::USER_SCOPE) {
-    record.tag = kAnnotation;
-  } else if (op.isAsync()) {
-    record.tag = kAsyncOp;
+// A name is told by its text, since its memory may be freed and used again. Only a built-in op's never is,
+// so that one can be found by its address from then on, without a byte of it being read.
+[[gnu::noinline]] NameId intern_name(const at::RecordFunction& op, NameTable& names, Hash address) {
+  const std::string_view name = op.name();
+  const bool is_users = op.scope() == at::RecordScope::USER_SCOPE;
+  if (!is_users && name.starts_with("aten::") && op.operator_name()) {
+    return names.intern(address, Priority::kHigh, [name] { return name; });
   }
-  record.name = writer.names().intern(name, record.tag == kAnnotation ? Priority::kLow : Priority::kHigh);
+  return names.intern(name, is_users ? Priority::kLow : Priority::kHigh);
+}
+
+[[gnu::always_inline]] inline Record describe(const at::RecordFunction& op, const char* name,
+                                              const Writer& writer) {
+  Hash address;
+  address.add(reinterpret_cast<uintptr_t>(name));
+  Record record{
+      .name = writer.names().find(address), .tag = kOp, .number = static_cast<uint32_t>(op.seqNr())};
+  inherit_place(record, writer.log());
+  if (record.name == kNoName) {
+    record.name = intern_name(op, writer.names(), address);
+    if (op.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+      record.tag = kBackwardNode;
+      record.stack = op.forwardThreadId();
+    } else if (op.scope() == at::RecordScope::USER_SCOPE) {
+      record.tag = kAnnotation;
+    } else if (op.isAsync()) {
+      record.tag = kAsyncOp;
+    }
+  }
   if (threads_in_script.load(std::memory_order_relaxed)) [[unlikely]] {
-    place_in_script(record, writer);
+    record.module = module_in_script(writer.names(), record.module);
   }
   return record;
 }
@@ -97,10 +113,10 @@ Context on_begin_with_options(const at::RecordFunction& op) {
   if (kStacksNeedGil && probes.stacks) access.emplace();
   Writer writer;
   if (!writer) return nullptr;
-  Record record = describe(op, name, writer);
+  Record record = describe(op, name.data(), writer);
   if (probes.stacks && record.tag != kBackwardNode && !inside_op(writer.log()))
     record.stack = python_stack(writer.names());
-  if (record.tag != kAnnotation) {
+  if (record.tag != kAnnotation && (probes.shapes || on_mps)) {
     const inputs::Detail detail(name, op.inputs(), probes.shapes || (on_mps && probes.device_shapes), on_mps);
     if (!detail.empty()) {
       record.detail = writer.names().intern(detail.hash(), Priority::kLow, [&] { return detail.text(); });

@@ -30,7 +30,7 @@ NameTable::NameTable(Arena& arena, size_t index_bytes, std::string_view descript
   append(description);
 }
 
-NameId NameTable::insert(uint64_t hash, std::string_view text, Priority priority) {
+NameId NameTable::insert(Hash hash, std::string_view text, Priority priority) {
   std::lock_guard lock(mutex_);
   if (const NameId id = find(hash)) return id;
   text = text.substr(0, kLongestText);
@@ -41,7 +41,7 @@ NameId NameTable::insert(uint64_t hash, std::string_view text, Priority priority
   }
   if (2 * names_ > indices_.back()->mask) grow();
   if (!append(text)) return refuse();
-  indices_.back()->put(hash, names_ - 1);
+  indices_.back()->put(hash.value(), names_ - 1);
   return names_ - 1;
 }
 

@@ -60,11 +60,23 @@ class NameTable {
   // `make_text` is called only on first sight.
   template <typename MakeText>
   NameId intern(Hash hash, Priority priority, MakeText make_text) {
-    if (const NameId id = find(hash.value())) [[likely]] {
+    if (const NameId id = find(hash)) [[likely]] {
       return id;
     }
     if (full_[static_cast<int>(priority)].load(std::memory_order_relaxed)) return refuse();
-    return insert(hash.value(), make_text(), priority);
+    return insert(hash, make_text(), priority);
+  }
+
+  // kNoName if it has not been seen.
+  NameId find(Hash key) const {
+    const uint64_t hash = key.value();
+    const Index& index = *index_.load(std::memory_order_acquire);
+    for (size_t place = hash;; ++place) {
+      const Slot& slot = index.slots[place & index.mask];
+      const uint64_t held = slot.hash.load(std::memory_order_acquire);
+      if (held == hash) return slot.id;
+      if (held == 0) return kNoName;
+    }
   }
 
  private:
@@ -79,17 +91,7 @@ class NameTable {
     const std::unique_ptr<Slot[]> slots;
   };
 
-  NameId find(uint64_t hash) const {
-    const Index& index = *index_.load(std::memory_order_acquire);
-    for (size_t place = hash;; ++place) {
-      const Slot& slot = index.slots[place & index.mask];
-      const uint64_t held = slot.hash.load(std::memory_order_acquire);
-      if (held == hash) return slot.id;
-      if (held == 0) return kNoName;
-    }
-  }
-
-  NameId insert(uint64_t hash, std::string_view text, Priority priority);
+  NameId insert(Hash hash, std::string_view text, Priority priority);
   NameId refuse();
   bool append(std::string_view text);
   void grow();

@@ -22,7 +22,8 @@ sys.modules["torch"] = types.SimpleNamespace(
 )
 _native.recipe.SOURCE_ROOT = pathlib.Path.cwd()
 _native.recipe.LIBRARIES["tiny"] = _native.recipe.Library("tiny", ("tiny",))
-_native.recipe.link_flags = lambda flags=_native.recipe.link_flags(): [f for f in flags if f[:2] not in ("-l", "-L")]
+without_torch = [flag for flag in _native.recipe.link_flags() if flag[:2] not in ("-l", "-L")]
+_native.recipe.link_flags = lambda: without_torch
 _native._locks["tiny"] = threading.Lock()
 print(_native.load("tiny").__doc__)
 """

@@ -112,5 +112,5 @@ def _write_ninja_file(library: recipe.Library, compiler: list[str], folder: Path
         # The largest first, so that no core is left to finish a long file alone.
         for source in sorted(library.sources(), key=lambda path: -path.stat().st_size):
             objects.append(str(source.relative_to(recipe.SOURCE_ROOT).with_suffix(".o")))
-            writer.build(objects[-1:], "compile", [str(source)])
+            writer.build(objects[-1:], "compile", [ninja_syntax.escape(str(source))])
         writer.build(["library"], "link", sorted(objects))

@@ -89,8 +89,8 @@ class profile(Profile):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         with self._lock:
             if self._unread is not None:
-                recording = self._unread
-                self._finish(*recording.stop())
+                decoded = list(self._unread.stop())
+                self._finish(decoded.pop(0), decoded.pop())  # type: ignore[arg-type]
                 self._unread = None
             if name in vars(self):
                 return vars(self)[name]

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 BLOCK = 16_384  # rows whose temporaries fit the processor's cache
+_DTYPES = {pa.bool_().id: np.bool_, pa.int32().id: np.int32, pa.int64().id: np.int64}
 
 
 class Text(NamedTuple):
@@ -84,7 +85,7 @@ def numbers(events: pa.Table, name: str, null: int = 0) -> np.ndarray:
 
 
 def present(events: pa.Table, name: str) -> np.ndarray:
-    return events[name].chunk(0).is_valid().to_numpy(zero_copy_only=False)
+    return _valid(events[name].chunk(0))
 
 
 def has_any(events: pa.Table, name: str) -> bool:
@@ -127,10 +128,14 @@ def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         combined = _densify(combined)
         size = int(combined.max()) + 1
     first = np.full(size, len(combined))
-    np.minimum.at(first, combined, np.arange(len(combined)))
+    blocks = [(row, combined[row : row + BLOCK]) for row in range(0, len(combined), BLOCK)]
+    for row, block in blocks:
+        np.minimum.at(first, block, np.arange(row, row + len(block)))
     examples = np.sort(first[first < len(combined)])
     first[combined[examples]] = np.arange(len(examples))
-    return look_up(first, combined), examples
+    for _, block in blocks:
+        block[:] = first.take(block)
+    return combined, examples
 
 
 def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
@@ -141,11 +146,29 @@ def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _densify(values: np.ndarray) -> np.ndarray:
-    return np.asarray(pa.array(values).dictionary_encode().indices.to_numpy(), np.int64)
+    return np.array(pa.array(values).dictionary_encode().indices.to_numpy(), np.int64)
+
+
+def _valid(array: pa.Array) -> np.ndarray:
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), array.null_count == 0)
+    return _bits(array.buffers()[0], array)
+
+
+def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(bool)
 
 
 def _to_numpy(array: pa.Array, null: int) -> np.ndarray:
-    if array.null_count == len(array) > 0:
-        return np.broadcast_to(np.array(null, array.type.to_pandas_dtype()), len(array))
-    filled = array.fill_null(null) if array.null_count else array
-    return filled.to_numpy(zero_copy_only=False)
+    """Reads the buffers, since Arrow's kernels cost more to call than a sampled step costs to convert."""
+    dtype = _DTYPES.get(array.type.id) or array.type.to_pandas_dtype()
+    if array.null_count == len(array):
+        return np.broadcast_to(np.array(null, dtype), len(array))
+    data = array.buffers()[1]
+    if dtype is np.bool_:
+        values = _bits(data, array)
+    else:
+        values = np.frombuffer(data, dtype, array.offset + len(array))[array.offset :]
+        values.flags.writeable = False
+    return np.where(_valid(array), values, dtype(null)) if array.null_count else values

@@ -13,9 +13,13 @@ from .nesting import nest
 from .steps import add_step_spans, assign_phases, assign_steps
 
 
+def with_steps(rows: pa.Table) -> pa.Table:
+    """One rank's rows, in any order and with any of the optional columns, as a table that is ready to nest."""
+    return add_step_spans(schema.conform(rows))
+
+
 def arrange(rows: pa.Table) -> pa.Table:
-    """One rank's rows, in any order and with any of the optional columns, as a nested table."""
-    return nest(add_step_spans(schema.conform(rows)))
+    return nest(with_steps(rows))
 
 
 def own_callbacks(metadata: Metadata) -> Sequence[Callback]:

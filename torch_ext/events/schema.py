@@ -2,7 +2,6 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
@@ -101,16 +100,19 @@ def splice(events: pa.Table, added: pa.Table, places: np.ndarray, removed: np.nd
 
     def join(old: pa.Array, new: pa.Array) -> pa.Array:
         if pa.types.is_dictionary(old.type):  # the old codes stay valid, since new values go last
-            values = pa.concat_arrays([old.dictionary, new.dictionary]).unique()
-            codes = pc.index_in(new.dictionary_decode(), values).cast(old.type.index_type)
-            return pa.DictionaryArray.from_arrays(join(old.indices, codes), values, safe=False)
+            known = {value: code for code, value in enumerate(old.dictionary.to_pylist())}
+            codes = [None if v is None else known.setdefault(v, len(known)) for v in new.to_pylist()]
+            indices = join(old.indices, pa.array(codes, old.type.index_type))
+            return pa.DictionaryArray.from_arrays(
+                indices, pa.array(list(known), old.type.value_type), safe=False
+            )
         return pa.concat_arrays([(new if is_added else old).slice(first, n) for is_added, first, n in pieces])
 
     size = len(events) + len(added) - len(removed)
     zeros, columns, given = _zeros(size + len(removed)), {}, added.column_names
     for field, old in zip(events.schema, events.columns, strict=True):
         if field.name in given:
-            new = added[field.name].chunk(0).cast(field.type)
+            new = added[field.name].chunk(0)
         elif is_default(events, field.name):
             columns[field.name] = _default(field, size, zeros)
             continue

@@ -44,7 +44,7 @@ def add_step_spans(events: pa.Table) -> pa.Table:
         "name": pa.array([step_name(n) for n in number.tolist()], pa.string()),
         "start_ns": begin,
         "duration_ns": end - begin,
-        "thread": np.full(len(end), owner),
+        "thread": np.full(len(end), owner, np.int64),
         "rank": numbers(events, "rank")[ends],
         "step": number,
     }

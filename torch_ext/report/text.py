@@ -52,7 +52,7 @@ def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
         if name == "kind" and totals[name].unique().to_pylist() == ["op"]:
             continue
         is_text = pa.types.is_string(totals[name].type)
-        cells = [_formatter(name, by, is_text)(value) for value in shown[name].to_pylist()]
+        cells = list(map(_formatter(name, by, is_text), shown[name].to_pylist()))
         columns.append(
             _aligned("Live" if (by, name) == ("memory", "bytes") else _heading(name), cells, is_text)
         )
@@ -151,6 +151,8 @@ def _label(value: str) -> str:
 
 
 def _aligned(heading: str, cells: list[str], is_text: bool) -> list[str]:
-    width = max(map(cell_len, [heading, *cells]))
-    padded = [(cell, " " * (width - cell_len(cell))) for cell in (heading, "-" * width, *cells)]
+    lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in (heading, *cells)]
+    width = max(lengths)
+    padded = [(cell, " " * (width - length)) for cell, length in zip((heading, *cells), lengths, strict=True)]
+    padded.insert(1, ("-" * width, ""))
     return [cell + gap if is_text else gap + cell for cell, gap in padded]
