@@ -10,12 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from torch_ext.emulator import emulate
+from torch_ext.mps import emulate
 
 SWITCH_ON = """
 import time, torch
 start = time.perf_counter()
-from torch_ext.emulator import emulate
+from torch_ext.mps import emulate
 emulate()
 torch.ones(1, device="mps").item()
 print(time.perf_counter() - start)
@@ -37,7 +37,9 @@ def training_step(model: nn.Module, batch: torch.Tensor, device: str) -> Callabl
 def compare(width: int, batch: tuple[int, int], dropout: float, rounds: int) -> tuple[float, float, float]:
     """The median seconds of a step on the CPU and on mps, and the median ratio of neighbouring steps."""
     torch.manual_seed(0)
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 2 * width, dropout, batch_first=True), 4)
+    model = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(width, 4, 2 * width, dropout, batch_first=True), 4
+    )
     data = torch.randn(*batch, width)
     steps = {device: training_step(model, data, device) for device in ("cpu", "mps")}
     seconds: dict[str, list[float]] = {device: [] for device in steps}
@@ -54,13 +56,16 @@ def compare(width: int, batch: tuple[int, int], dropout: float, rounds: int) -> 
 def main() -> None:
     torch.set_num_threads(1)
     emulate()
-    for width, batch, rounds, target in ((64, (4, 16), 200, 1.4), (256, (4, 16), 100, 1.05), (256, (8, 64), 30, 1.05)):
-        for dropout in (0.1, 0.0):  # 0.1 is the layer's default; without it the CPU has a fused attention kernel
+    for width, batch, rounds, target in (
+        (64, (4, 16), 200, 1.4),
+        (256, (4, 16), 100, 1.05),
+        (256, (8, 64), 30, 1.05),
+    ):
+        # 0.1 is the layer's default. With none, the CPU has a fused attention kernel that a Mac lacks.
+        for dropout in (0.1, 0.0):
             cpu, mps, ratio = compare(width, batch, dropout, rounds)
-            print(
-                f"step of width {width}, input {batch[0]}x{batch[1]}, dropout {dropout}: cpu {cpu * 1e3:.1f} ms, "
-                f"mps {mps * 1e3:.1f} ms, {ratio:.2f}x (target {target}x)"
-            )
+            name = f"step of width {width}, input {batch[0]}x{batch[1]}, dropout {dropout}"
+            print(f"{name}: cpu {cpu * 1e3:.1f} ms, mps {mps * 1e3:.1f} ms, {ratio:.2f}x (target {target}x)")
     starts = [float(subprocess.check_output([sys.executable, "-c", SWITCH_ON])) for _ in range(3)]
     print(f"switching on: {statistics.median(starts):.3f} s (target 0.5 s)")
 

@@ -24,7 +24,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_ext.emulator import emulate
+from torch_ext.mps import emulate
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool, torch.complex64)
 MOST_MISSED = 4  # of the float32 failures on record, some of which are wrong values and not errors
@@ -154,7 +154,9 @@ def compare(on_mps, on_cpu, values, reordered):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs), f"{ours}, not {theirs}"
         elif values:
-            if theirs.dtype == torch.float64:  # bincount's weighted sums, which a Mac gives in a dtype that it has
+            if (
+                theirs.dtype == torch.float64
+            ):  # bincount's weighted sums, which a Mac gives in a dtype that it has
                 ours = ours.cpu().double()
             tolerance = {}
             if reordered and theirs.itemsize == 2 and theirs.numel():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torch_ext import _native
-from torch_ext.emulator import ConcurrentUseWarning, UploadRaceWarning
+from torch_ext.mps import ConcurrentUseWarning, UploadRaceWarning
 
 pytestmark = [pytest.mark.emulator, pytest.mark.filterwarnings("error")]
 each_size = pytest.mark.parametrize(

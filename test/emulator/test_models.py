@@ -247,7 +247,9 @@ def test_attention_under_vmap_and_export():
     x = torch.randn(2, 2, 3, 4)
     on_mps = x.to("mps")
     assert_same(torch.vmap(Attention())(on_mps), Attention()(x))
-    assert_same(torch.export.export(Attention(), (on_mps,)).run_decompositions().module()(on_mps), Attention()(x))
+    assert_same(
+        torch.export.export(Attention(), (on_mps,)).run_decompositions().module()(on_mps), Attention()(x)
+    )
 
 
 def test_inductor_says_that_it_needs_metal():

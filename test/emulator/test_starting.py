@@ -73,7 +73,7 @@ def test_a_refused_start_says_what_to_do_and_changes_nothing(run_python):
         with mock.patch.dict(os.environ, PYTORCH_MPS_HIGH_WATERMARK_RATIO="0.5"):
             refused("invalid low watermark ratio 1.4")
 
-        torch_ext.emulator.remember_seed(3)
+        torch_ext.mps.manual_seed(3)
         os.environ.update(PYTORCH_MPS_HIGH_WATERMARK_RATIO="0.5", PYTORCH_MPS_LOW_WATERMARK_RATIO="0.4")
         os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"  # too late, as on a Mac
         torch_ext.mps.emulate(memory="8MiB", macos_version=(26, 1))
@@ -126,7 +126,7 @@ def test_workers_by_fork_and_by_spawn(run_python):
                 batches = DataLoader(Gradients(), 2, num_workers=1, multiprocessing_context=method)
                 print(sum(batch.to("mps", non_blocking=True).sum() for batch in batches).item())
             print(in_flight.tolist(), flush=True)
-            # Autograd would wait this many seconds, at the child's exit, for a thread that only the parent has.
+            # At the child's exit, autograd would wait this many seconds for the parent's thread.
             os.environ["TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT"] = "1000"
             if (child := os.fork()) == 0:
                 sys.exit(int(gradient("mps").sum()))

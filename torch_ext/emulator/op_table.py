@@ -21,7 +21,11 @@ def load() -> dict[str, list[str]]:
     cached = cache_folder() / f"mps_ops_{digest}.json"
     with contextlib.suppress(OSError, ValueError):
         table = json.loads(cached.read_bytes())
-        if isinstance(table, dict) and tuple(table) == KEYS and all(isinstance(table[key], list) for key in KEYS):
+        if (
+            isinstance(table, dict)
+            and tuple(table) == KEYS
+            and all(isinstance(table[key], list) for key in KEYS)
+        ):
             return table
     table = derive(source)
     with contextlib.suppress(OSError):  # with no cache, the next start is only slower
