@@ -65,7 +65,7 @@ def export_chrome_trace(events: pa.Table, metadata: Metadata, path: PathLike) ->
     places, streams, headers = _places(events, metadata)
     sections = [(len(events), _pieces(events, places, streams)), *_counters(events, metadata)]
     with contextlib.ExitStack() as stack:
-        file: Any = stack.enter_context(atomic_write(path))
+        file: Any = stack.enter_context(atomic_write(path, durable=False))
         if os.fspath(path).lower().endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0))
         file.write(_preamble(metadata, headers).encode())

@@ -11,8 +11,11 @@ PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """Yields a file that replaces ``path`` only if the block ends without an error."""
+def atomic_write(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file that replaces ``path`` only if the block ends without an error.
+
+    An export that can be made again need not be ``durable``: it waits for the disk only to replace a file.
+    """
     asked = os.path.expanduser(os.fspath(path))
     if os.path.exists(asked) and not os.path.isfile(asked):  # a pipe or a device; for a folder, the error
         with open(asked, "wb") as stream:
@@ -24,7 +27,8 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable or os.path.exists(target):
+                os.fsync(file.fileno())
         if os.path.exists(target):
             shutil.copymode(target, temporary)
         os.replace(temporary, target)
