@@ -1,5 +1,6 @@
 """Many ranks' files as one Profile, which reads them one at a time."""
 
+import io
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from .events.callbacks import warn_user
 from .events.columns import numbers, put, text
 from .events.metadata import Metadata
 from .events.nesting import nest
-from .formats import folder
+from .formats import folder, parquet
 from .formats.files import PathLike
 from .report.text import printable
 from .result import Profile
@@ -27,6 +28,12 @@ _SAME_END_NS = 1_000_000
 class _Part(NamedTuple):
     path: str
     metadata: Metadata
+    packed: bytes | None = None  # a trace or a spool as Parquet, so that it is parsed only once
+
+    def read(self) -> Profile:
+        if self.packed is None:
+            return _read(self.path)
+        return Profile._of(*parquet.read_stream(io.BytesIO(self.packed), self.path))
 
 
 class _Survey(NamedTuple):
@@ -45,7 +52,7 @@ def load_folder(path: PathLike) -> Profile:
     parts, failures = [], []
     for file in paths:
         try:
-            parts.append(_Part(file, _metadata_of(file)))
+            parts.append(_part_of(file))
         except (OSError, ValueError) as error:  # a rank that died while writing loses no other's data
             failures.append(str(error))
     if not parts:
@@ -57,7 +64,7 @@ def load_folder(path: PathLike) -> Profile:
 
 
 def load_files(paths: Iterable[PathLike]) -> Profile:
-    parts = [_Part(file, _metadata_of(file)) for file in dict.fromkeys(map(folder.absolute, paths))]
+    parts = [_part_of(file) for file in dict.fromkeys(map(folder.absolute, paths))]
     if not parts:
         raise ValueError("no file was given")
     return _merged(parts, [])
@@ -69,8 +76,12 @@ def _read(path: str) -> Profile:
     return load(path)
 
 
-def _metadata_of(path: str) -> Metadata:
-    return folder.saved_metadata(path) or _read(path)._metadata
+def _part_of(path: str) -> _Part:
+    if (metadata := folder.saved_metadata(path)) is not None:
+        return _Part(path, metadata)
+    profile, packed = _read(path), io.BytesIO()
+    parquet.write_profile(profile.events, profile._metadata, packed)
+    return _Part(path, profile._metadata, packed.getvalue())
 
 
 def _merged(parts: list[_Part], notes: list[str]) -> Profile:
@@ -83,7 +94,7 @@ def _merged(parts: list[_Part], notes: list[str]) -> Profile:
             captures[key] = part
     parts = list(captures.values())
     if len(parts) == 1:
-        profile = _read(parts[0].path)
+        profile = parts[0].read()
         profile._metadata.notes += notes
         return profile
     if ranks.hosts(parts[0].metadata):
@@ -154,7 +165,7 @@ class _Ranks(Profile):
         self._metadata = _combined_metadata([part.metadata for part in parts], notes)
 
     def _aligned(self, part: _Part) -> pa.Table:
-        profile = _read(part.path)
+        profile = part.read()
         if profile._metadata.origin_unix_ns != part.metadata.origin_unix_ns:
             raise ValueError(f"{part.path} has changed since it was loaded: load it again")
         shift = part.metadata.origin_unix_ns - self._metadata.origin_unix_ns

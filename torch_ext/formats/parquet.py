@@ -41,16 +41,21 @@ def read_metadata(path: PathLike) -> Metadata:
 
 def read_profile(path: PathLike) -> tuple[pa.Table, Metadata]:
     with open(path, "rb") as file:
-        parquet = _open(file, path)
-        metadata = _metadata(parquet, path)
-        try:
-            table = parquet.read(use_threads=False)
-            table.validate(full=True)
-            if len(table) != parquet.metadata.num_rows:
-                raise ValueError("rows are missing")
-            events = schema.conform(table)
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise _damaged(path, error) from None
+        return read_stream(file, path)
+
+
+def read_stream(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
+    """``path`` names the file in errors."""
+    parquet = _open(file, path)
+    metadata = _metadata(parquet, path)
+    try:
+        table = parquet.read(use_threads=False)
+        table.validate(full=True)
+        if len(table) != parquet.metadata.num_rows:
+            raise ValueError("rows are missing")
+        events = schema.conform(table)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise _damaged(path, error) from None
     start = numbers(events, "start_ns")
     parent = numbers(events, "parent", -1)
     # Another tool may have filtered or reordered the rows and kept the footer.
@@ -61,7 +66,8 @@ def read_profile(path: PathLike) -> tuple[pa.Table, Metadata]:
 
 def _open(file: BinaryIO, path: PathLike) -> pq.ParquetFile:
     try:
-        return pq.ParquetFile(file, page_checksum_verification=True)
+        # Reading ahead leaves Arrow's threads holding the Python file, which can abort the process at exit.
+        return pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise _damaged(path, error) from None
 
