@@ -142,6 +142,27 @@ def test_a_folder_of_chrome_traces(tmp_path):
     assert steps.select(["rank", "start_ns"]).to_pydict() == {"rank": [0, 1], "start_ns": [0, MS]}
 
 
+def test_each_trace_of_a_folder_is_parsed_once(tmp_path, monkeypatch):
+    for rank in range(2):
+        training(2, rank=rank, world_size=2, pid=10 * rank).export_chrome_trace(tmp_path / f"{rank}.json")
+    parsed, read = [], _folder._read
+    monkeypatch.setattr(_folder, "_read", lambda path: parsed.append(path) or read(path))
+    profile = torch_ext.load(tmp_path)
+    assert "aten::addmm" in profile.table() and len(profile.events) == 36
+    assert len(parsed) == 2
+
+
+def test_an_export_of_ranks_that_are_out_of_step_keeps_each_ranks_steps(tmp_path):
+    for rank in range(2):
+        own = {"rank": rank, "world_size": 2, "pid": 10 * rank, "origin_unix_ns": ORIGIN + rank * 13 * MS}
+        training(3, **own).save(tmp_path / f"{rank}.parquet")
+    torch_ext.load(tmp_path).export_chrome_trace(tmp_path / "all.json")
+    events = torch_ext.load(tmp_path / "all.json").events.to_pylist()
+    for rank in range(2):
+        steps = [event["step"] for event in events if (event["rank"], event["name"]) == (rank, "aten::mm")]
+        assert steps == [10, 11, 12]
+
+
 def test_load_files(tmp_path):
     save_ranks(tmp_path)
     profile = _folder.load_files([tmp_path / "1.parquet", tmp_path / "3.parquet"])

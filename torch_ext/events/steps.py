@@ -88,21 +88,41 @@ def _fit(events: pa.Table, owner: int, bounds: np.ndarray) -> tuple[np.ndarray, 
 
 
 def assign_steps(events: pa.Table) -> pa.Table:
-    """Gives each event of one rank, on any thread, the step in which it started."""
-    steps = np.flatnonzero(text(events, "kind").among("step"))
-    if len(steps) == 0:
+    """Gives each event, on any thread, the step of its rank in which it started."""
+    is_step = text(events, "kind").among("step")
+    if not is_step.any():
         return events
-    start = numbers(events, "start_ns")
-    number = np.where(present(events, "step")[steps], numbers(events, "step")[steps], np.arange(len(steps)))
+    columns = (
+        is_step,
+        *(numbers(events, name) for name in ("start_ns", "duration_ns", "step")),
+        present(events, "step"),
+    )
+    rank = numbers(events, "rank")
+    if rank.min() == rank.max():
+        return put(events, step=nullable(*_steps_of_one_rank(*columns)))
+    step, within = np.zeros(len(events), np.int64), np.zeros(len(events), bool)
+    order = np.argsort(rank, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(rank[order])) + 1):
+        if is_step[rows].any():
+            step[rows], within[rows] = _steps_of_one_rank(*(column[rows] for column in columns))
+    return put(events, step=nullable(step, within))
+
+
+def _steps_of_one_rank(
+    is_step: np.ndarray, start: np.ndarray, duration: np.ndarray, stated: np.ndarray, is_stated: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's step, and whether it is in one."""
+    steps = np.flatnonzero(is_step)
+    number = np.where(is_stated[steps], stated[steps], np.arange(len(steps)))
     first = np.searchsorted(start, start[steps])
     until = np.append(first[1:], len(start))
-    past = np.minimum(np.searchsorted(start, start[steps] + numbers(events, "duration_ns")[steps]), until)
+    past = np.minimum(np.searchsorted(start, start[steps] + duration[steps]), until)
     # Runs of rows alternate: outside any step, inside one.
     lengths = np.diff(np.column_stack([first, past]).ravel(), prepend=0, append=len(start))
     step = np.repeat(np.append(np.repeat(number, 2), 0), lengths)
     within = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
     step[steps], within[steps] = number, True
-    return put(events, step=nullable(step, within))
+    return step, within
 
 
 def assign_phases(events: pa.Table) -> pa.Table:
