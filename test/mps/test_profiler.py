@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from support import assert_well_nested, rows, totals, values
+from support import assert_well_nested, rows, totals, trainer, values
 from torch import nn
 
 import torch_ext
@@ -57,6 +57,19 @@ def test_interval_mode_by_start_and_stop():
     assert_convolved(prof, instant=False)
     assert "dispatch times" not in prof.table()
     assert profiler.stop() is None
+
+
+@pytest.mark.parametrize("mode", ["interval", "event"])
+def test_device_rows_of_a_backward_pass_have_their_ops_module_and_line(mode):
+    step, _ = trainer("mps")
+    with profiler.profile(mode, with_stack=True) as prof:
+        step()
+    ops, device = (
+        sorted((row["module"], row["line"]) for row in rows(prof, kind=kind, name="aten::linear_backward"))
+        for kind in ("op", "device")
+    )
+    assert device == ops
+    assert [module for module, _ in ops] == ["Net.blocks.0.0", "Net.blocks.1.0", "Net.head", "Net.stem"]
 
 
 @pytest.mark.emulator

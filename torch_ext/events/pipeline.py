@@ -10,11 +10,12 @@ from .callbacks import Callback
 from .flops import count_flops
 from .metadata import Metadata
 from .nesting import nest
+from .signposts import follow_ops
 from .steps import add_step_spans, assign_phases, assign_steps
 
 
 def with_steps(rows: pa.Table) -> pa.Table:
-    """One rank's rows, in any order and with any of the optional columns, as a table that is ready to nest."""
+    """One rank's rows, in any order and with any of the optional columns, ready to nest."""
     return add_step_spans(schema.conform(rows))
 
 
@@ -23,5 +24,6 @@ def arrange(rows: pa.Table) -> pa.Table:
 
 
 def own_callbacks(metadata: Metadata) -> Sequence[Callback]:
-    callbacks = [inherit_modules, charge_backward, find_lines, charge_memory, assign_phases, assign_steps]
+    places = [inherit_modules, charge_backward, follow_ops, find_lines, charge_memory]
+    callbacks = [*places, assign_phases, assign_steps]
     return [*callbacks, count_flops] if "with_flops" in metadata.options else callbacks

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import schema
-from .columns import Text, group, numbers, put, text
+from .columns import Text, group, has_any, numbers, present, put, text
 from .metadata import Metadata
 
 _SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
@@ -34,6 +34,24 @@ def add_device_rows(rows: pa.Table, metadata: Metadata) -> pa.Table:
     instants = put(spans, start_ns=end, duration_ns=np.zeros_like(end), instant=np.ones(len(ops), bool))
     tables = {"interval": spans, "event": schema.take(instants, np.flatnonzero(~numbers(ops, "unfinished")))}
     return schema.concatenate(rows, *(table for mode, table in tables.items() if mode in modes))
+
+
+def follow_ops(events: pa.Table) -> pa.Table:
+    """Gives each device row the module and the stack that its op has by now, as in a backward pass."""
+    if not has_any(events, "label"):
+        return events
+    ops = np.flatnonzero(text(events, "kind").among("op") & text(events, "device").among("mps"))
+    rows = np.concatenate([ops, np.flatnonzero(present(events, "label"))])
+    # A span and an instant both end when their op does. Ops come first, so each stands for its group.
+    end = numbers(events, "start_ns")[rows] + numbers(events, "duration_ns")[rows]
+    keys = (numbers(events, "rank"), numbers(events, "thread"), text(events, "name").codes)
+    groups, examples = group(end, *(key[rows] for key in keys))
+    targets, sources = rows[len(ops) :], rows[examples[groups[len(ops) :]]]
+    for column in ("module", "stack"):
+        if has_any(events, column):
+            values = text(events, column)
+            events = put(events, **{column: values.overlaid(targets, values.take(sources))})
+    return events
 
 
 def _labels(ops: pa.Table) -> pa.Array:
