@@ -6,6 +6,7 @@ export PATH := $(BIN):$(PATH)
 CPP_FILES = $(shell find csrc test benchmarks -name '*.cpp' -o -name '*.h')
 BENCHMARKS ?= recording reading startup emulator edge remote traces
 FUZZ_SECONDS ?= 60
+PYTEST_ARGS ?= -n 2
 
 .PHONY: demo test lint docs bench soak stress sanitize sweep fuzz clean
 
@@ -20,7 +21,7 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 docs: $(VENV)/.tools
 	rm -rf docs/source/generated

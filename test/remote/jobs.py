@@ -58,7 +58,8 @@ def wait_for(condition, timeout_s=60):
 def is_recording():
     from torch_ext.capture import recording
 
-    return recording._current is not None
+    with recording._lock:  # held until the recorder is really on
+        return recording._current is not None
 
 
 def address(server):

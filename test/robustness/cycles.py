@@ -56,9 +56,7 @@ def cycle(count, folder):
         if number == count // 3:
             settled = peak_bytes(), len(os.listdir("/dev/fd"))
     growth = peak_bytes() - settled[0]
-    print(
-        f"{count:,} cycles, {events:,} events read; after a third, peak memory grew {growth:,} bytes"
-    )
+    print(f"{count:,} cycles, {events:,} events read; after a third, peak memory grew {growth:,} bytes")
     assert events > 0 and growth < MOST_GROWTH and len(os.listdir("/dev/fd")) == settled[1]
 
 

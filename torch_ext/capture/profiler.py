@@ -90,7 +90,7 @@ class profile(Profile):
         with self._lock:
             if self._unread is not None:
                 decoded = list(self._unread.stop())
-                self._finish(decoded.pop(0), decoded.pop())  # type: ignore[arg-type]
+                self._finish(decoded.pop(0), decoded.pop())
                 self._unread = None
             if name in vars(self):
                 return vars(self)[name]
