@@ -34,7 +34,7 @@ def summarized():
     return names
 
 
-@pytest.mark.parametrize("module", public_modules(), ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", list(public_modules()), ids=lambda module: module.__name__)
 def test_every_public_name_has_an_entry_and_a_docstring(module):
     defined_here = {
         name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
