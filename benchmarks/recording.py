@@ -68,6 +68,7 @@ def step() -> None:
     with tempfile.TemporaryDirectory() as folder:
         more = {
             "torch_ext, spooling": functools.partial(torch_ext.profile, spool=f"{folder}/spool"),
+            "floor with clock": functools.partial(floor, reads_clock=True),
             "floor with inputs": functools.partial(floor, True),
             "torch_ext, all options": functools.partial(torch_ext.profile, **ALL_OPTIONS),
             "torch.profiler, all options": functools.partial(torch_profiler, **ALL_OPTIONS),
@@ -76,8 +77,11 @@ def step() -> None:
     ours = cost["torch_ext"]
     show("  defaults, against the floor", ratio(ours, cost["floor"]), 1.3)
     show("  defaults, against torch.profiler", ratio(ours, cost["torch.profiler"]), 0.55)
+    show("  the floor with its clock, against the floor", ratio(cost["floor with clock"], cost["floor"]))
     everything = ratio(cost["torch_ext, all options"], cost["torch.profiler, all options"])
     show("  all options, against torch.profiler with its own", everything, 0.45)
+    least = ratio(cost["floor with inputs"], cost["torch.profiler, all options"])
+    show("  the floor with inputs, against the same", least)
     show("  spooling, against recording without", ratio(cost["torch_ext, spooling"], ours), 1.2)
 
 

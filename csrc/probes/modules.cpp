@@ -89,8 +89,9 @@ PyObject* call_module(PyObject* module, PyObject* args, PyObject* kwargs) {
 
 void replace_slot(PyTypeObject* type, ternaryfunc from, ternaryfunc to) {
   if (type->tp_call == from) type->tp_call = to;
-  PyObject* subclasses =
-      PyObject_CallMethod(reinterpret_cast<PyObject*>(&PyType_Type), "__subclasses__", "O", type);
+  static PyObject* const subclasses_of =
+      PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyType_Type), "__subclasses__");
+  PyObject* subclasses = PyObject_CallOneArg(subclasses_of, reinterpret_cast<PyObject*>(type));
   if (!subclasses) return PyErr_Clear();
   for (Py_ssize_t place = 0; place < PyList_GET_SIZE(subclasses); ++place) {
     replace_slot(reinterpret_cast<PyTypeObject*>(PyList_GET_ITEM(subclasses, place)), from, to);

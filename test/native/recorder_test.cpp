@@ -154,6 +154,7 @@ void a_forked_child_writes_nothing() {
 }  // namespace
 
 int main() {
+  alarm(900);  // a deadlock must fail, not hang
   int passed = 0;
   // Systems without a process-wide barrier, macOS among them, take the second path.
   for (const bool barrier : {detail::system_has_barrier, false}) {

@@ -1,7 +1,8 @@
 """The names of ``torch.mps``. Where there is no Metal, those that need a device start the emulated one."""
 
+import importlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -9,8 +10,10 @@ from ..capture.annotations import runtime_span
 from ..emulator import ConcurrentUseWarning, HazardWarning, UploadRaceWarning, emulate, is_emulated
 from ..emulator import ensure_device as _ensure_device
 from ..emulator import remember_seed as _remember_seed
-from . import profiler
 from ._metal import require_metal as _require_metal
+
+if TYPE_CHECKING:
+    from . import profiler
 
 __all__ = [
     "ConcurrentUseWarning",
@@ -35,6 +38,16 @@ __all__ = [
     "set_rng_state",
     "synchronize",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "profiler":  # it imports Arrow, which would double the time to switch the device on
+        return importlib.import_module(".profiler", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def is_available() -> bool:
