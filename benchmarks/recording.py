@@ -11,11 +11,14 @@ import threading
 import time
 import timeit
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from harness import (
     ALL_OPTIONS,
+    Profiler,
     Work,
     cpu_ns,
     floor,
@@ -132,33 +135,34 @@ def idle() -> None:
 
 def threads() -> None:
     """TorchScript loops, since Python threads would take turns at the GIL instead of recording at once."""
-    source = "def loop(x: Tensor):\n    for _ in range(20000):\n        x = x.neg()\n    return x"
-    loop = torch.jit.CompilationUnit(source).loop
+    source = "def loop(x: Tensor):\n    for _ in range(5000):\n        x = x.neg()\n    return x\n"
+    loops = [torch.jit.CompilationUnit(source).loop for _ in range(2)]
 
     def run(count: int) -> float:
-        def work() -> None:
-            x = torch.ones(4)
-            ready.wait()
-            times.append(cpu_ns(lambda: loop(x)))
+        def work(loop: Callable) -> float:
+            x, times = torch.ones(4), []
+            for _ in range(4):
+                ready.wait()
+                times.append(cpu_ns(lambda: loop(x)))
+            return min(times)
 
-        ready, times = threading.Barrier(count), []
-        workers = [threading.Thread(target=work) for _ in range(count)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        return float(np.mean(times))
+        ready = threading.Barrier(count)
+        return float(np.mean(list(pool.map(work, loops[:count]))))
 
-    def cost(count: int) -> float:
+    def cost(profiler: Profiler, count: int) -> float:
         plain = run(count)
-        with torch_ext.profile():
+        with profiler():
             return run(count) - plain
 
-    for _ in range(3):
-        cost(1)
-    one, two = np.array([(cost(1), cost(2)) for _ in range(80)]).T
-    print("\nThreads")
-    show("  cost of an event with two recording at once, against one", ratio(two, one), 1.1)
+    print("\nThe cost of an event with two threads recording at once, against one")
+    with ThreadPoolExecutor(2) as pool:
+        run(2)
+        rounds = [
+            [cost(each, count) for each in (torch_ext.profile, floor) for count in (1, 2)] for _ in range(150)
+        ]
+    one, two, floor_of_one, floor_of_two = np.array(rounds).T
+    show("  torch_ext", ratio(two, one), 1.1)
+    show("  the floor", ratio(floor_of_two, floor_of_one))
 
 
 def accuracy() -> None:

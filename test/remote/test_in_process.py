@@ -59,7 +59,7 @@ def test_traces_show_in_any_capture():
             assert double(4) == 8
         with pytest.raises(KeyError), xp.Trace("fails"):
             raise KeyError
-    assert isinstance(span, torch_ext.annotate) and double.__doc__ == "Twice."
+    assert type(span) is type(torch_ext.annotate("a")) and double.__doc__ == "Twice."
     events = profile.events.to_pylist()
     assert [(e["kind"], e["name"], e["step"], json.loads(e["attributes"] or "{}")) for e in events[:3]] == [
         ("step", "train", 7, {"epoch": 1}),
@@ -73,7 +73,7 @@ def test_a_step_sets_the_flag_on_entry_and_does_not_synchronize(monkeypatch):
     monkeypatch.setattr(torch._C, "_mps_deviceSynchronize", pytest.fail, raising=False)
     xp.set_tracer_marked_step(False)
     step = xp.StepTrace("train", step_num=3)
-    assert isinstance(step, torch_ext.annotate)
+    assert isinstance(step, type(torch_ext.annotate("a")))
     with xp.Trace("plain"):
         assert xp.get_tracer_marked_step() is False
     with torch_ext.profile() as profile, step:

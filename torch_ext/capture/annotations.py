@@ -20,8 +20,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _ANNOTATION, _STEP, _RUNTIME = 4, 5, 8
 _NO_NUMBER = 2**32 - 1
 _LONGEST_ATTRIBUTE = 1000
-_INTEGERS = (int, numbers.Integral)  # the first is much faster to check
-_allocate = object.__new__
 
 
 class _Active:
@@ -41,15 +39,11 @@ def _ask_compiler() -> bool:
 
 
 # Chosen once: rebinding it later would make compiled code compile again.
-_is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _ask_compiler)
+is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _ask_compiler)
 
 
-class annotate:
-    """Names a span of code, as a context manager or a decorator. It shows in whichever capture is on.
-
-    Keywords become the span's attributes. With no capture on it does next to nothing, so it can stay in the
-    code. Inside a region that ``torch.compile`` compiles, it is left out.
-    """
+class Span:
+    """What :func:`annotate` gives. A constructor written in Python would add a quarter to the idle cost."""
 
     __slots__ = ("_attributes", "_name")
     _kind = _ANNOTATION
@@ -57,21 +51,6 @@ class annotate:
 
     _name: str
     _attributes: dict[str, object]
-
-    # All is done here and nothing in __init__, since each Python call is a third of the idle cost.
-    def __new__(cls, /, name: str, **attrs: object) -> "Self":
-        if _is_compiling():
-            # The compiler can resume after a graph break inside this one, but not inside one of ours.
-            return contextlib.nullcontext()  # type: ignore[return-value]
-        if not isinstance(name, str):
-            raise TypeError(f"an annotation's name must be a str, not {type(name).__name__}")
-        self = _allocate(cls)
-        self._name = name
-        self._attributes = attrs
-        return self
-
-    def __getnewargs__(self) -> tuple[str]:
-        return (self._name,)
 
     def __enter__(self) -> "Self":
         if (recorder := active.recorder) is not None:
@@ -102,43 +81,55 @@ class annotate:
         else:
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                if _is_compiling() or active.recorder is None:
+                if is_compiling() or active.recorder is None:
                     return function(*args, **kwargs)
                 with self:
                     return function(*args, **kwargs)
 
         return cast(Function, functools.wraps(function)(wrapper))
 
-    def _another(self) -> "annotate":
-        """Calls that interleave on one thread are told apart by their annotation object."""
-        span = annotate(self._name)
-        if not _is_compiling():
-            span._attributes = self._attributes
-        return span
+    def _another(self) -> "Span":
+        """Calls that interleave on one thread are told apart by their span object."""
+        return make_span(Span, self._name, self._attributes)
 
 
-class step_span(annotate):
-    """An annotation that is a step."""
-
+class StepSpan(Span):
     __slots__ = ("_number",)
     _kind = _STEP
 
-    def __new__(cls, /, name: str, step_num: int | None = None, **attrs: object) -> "Self":
-        self = annotate.__new__(cls, name, **attrs)
-        if not _is_compiling():
-            self._number = (
-                int(step_num)
-                if isinstance(step_num, _INTEGERS) and 0 <= step_num < _NO_NUMBER
-                else _NO_NUMBER
-            )
-        return self
 
-
-class runtime_span(annotate):
+class RuntimeSpan(Span):
     """A call into a device's runtime."""
 
     __slots__ = ()
     _kind = _RUNTIME
+
+
+def annotate(name: str, **attrs: object) -> Span:
+    """Names a span of code, as a context manager or a decorator. It shows in whichever capture is on.
+
+    Keywords become the span's attributes. With no capture on it does next to nothing, so it can stay in the
+    code. Inside a region that ``torch.compile`` compiles, it is left out.
+    """
+    if is_compiling() or type(name) is not str:
+        return make_span(Span, name, attrs)
+    span = Span()  # the usual case spares a call
+    span._name, span._attributes = name, attrs
+    return span
+
+
+def make_span(kind: type[Span], name: str, attributes: dict[str, object], step: object = None) -> Span:
+    if is_compiling():
+        # The compiler can resume after a graph break inside this one, but not inside one of ours.
+        return contextlib.nullcontext()  # type: ignore[return-value]
+    if not isinstance(name, str):
+        raise TypeError(f"an annotation's name must be a str, not {type(name).__name__}")
+    span = kind()
+    span._name, span._attributes = name, attributes
+    if isinstance(span, StepSpan):
+        number = int(step) if isinstance(step, numbers.Integral) else _NO_NUMBER
+        span._number = number if 0 <= number < _NO_NUMBER else _NO_NUMBER
+    return span
 
 
 def _detail(attributes: dict[str, object]) -> str:

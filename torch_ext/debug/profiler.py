@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..capture.annotations import Function, _allocate, _is_compiling, active, annotate, step_span
+from ..capture.annotations import Function, Span, StepSpan, active, annotate, is_compiling, make_span
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -135,36 +135,26 @@ def stop_trace() -> str:
     return in_process.stop_trace()
 
 
-class _Step(step_span):
+class _Step(StepSpan):
     __slots__ = ()
 
     def __enter__(self) -> "_Step":
         global _marked_step
         _marked_step = True
-        return self if active.recorder is None else step_span.__enter__(self)
+        return self if active.recorder is None else StepSpan.__enter__(self)
 
 
-# These two are functions, because passing a keyword to a class would add half to the idle cost.
-def Trace(name: str, **kwargs: object) -> annotate:
-    """Names a span of code in whichever capture is on. Keywords become its attributes.
-
-    It gives a :class:`torch_ext.annotate`, and so does next to nothing when nothing records.
-    """
-    if _is_compiling() or type(name) is not str:
-        return annotate(name, **kwargs)
-    span = _allocate(annotate)
-    span._name, span._attributes = name, kwargs
-    return span
+Trace = annotate
 
 
-def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> annotate:
+def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> Span:
     """A :func:`Trace` around one step, which ``step_num`` numbers.
 
     Entering it sets the flag of :func:`get_tracer_marked_step`. It never waits for the device.
     """
-    if _is_compiling() or type(name) is not str or type(step_num) is not int or not 0 <= step_num < 2**29:
-        return _Step(name, step_num, **kwargs)
-    step = _allocate(_Step)
+    if is_compiling() or type(name) is not str or type(step_num) is not int or not 0 <= step_num < 2**29:
+        return make_span(_Step, name, kwargs, step_num)
+    step = _Step()
     step._name, step._number, step._attributes = name, step_num, kwargs
     return step
 

@@ -16,7 +16,11 @@ Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& b
               "linear(): input and weight.T shapes cannot be multiplied (",
               input.dim() > 1 ? input.size(-2) : 1, "x", input.size(-1), " and ", weight.size(-1), "x",
               weight.dim() > 1 ? weight.size(-2) : 1, ")");
-  return at::linear(input, weight, bias);
+  if (input.dim() <= 2 || weight.dim() != 2 || input.is_contiguous()) return at::linear(input, weight, bias);
+  // One product, as the CPU makes for a weight that requires grad. For any other it makes a slow batch of
+  // them.
+  Tensor output = at::linear(input.contiguous(), weight);
+  return bias && bias->defined() ? output.add_(*bias) : output;
 }
 
 ThreeTensors linear_backward(const Tensor& input, const Tensor& grad, const Tensor& weight,
