@@ -94,11 +94,12 @@ def _by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -
     sums = Sums(events, groups, len(examples))
     calls = sums.count(listed)
     times = _times(calls, *(sums.of(column, listed) for column in _TIMES))
-    return pa.table(_labels(keys, examples) | times | with_rate(sums.costs(kind))).filter(calls > 0)
+    figures = {name: values[calls > 0] for name, values in (times | with_rate(sums.costs(kind))).items()}
+    return pa.table(_labels(keys, examples[calls > 0]) | figures)
 
 
 def _labels(keys: dict[str, Text], examples: np.ndarray) -> dict[str, pa.Array]:
-    return {column: key.take(examples).to_arrow().dictionary_decode() for column, key in keys.items()}
+    return {column: pa.array(key.take(examples).to_list(), pa.string()) for column, key in keys.items()}
 
 
 def _times(calls: np.ndarray, self_ns: np.ndarray, total_ns: np.ndarray) -> dict[str, np.ndarray]:

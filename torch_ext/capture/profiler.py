@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.profiler import ProfilerAction
 
 from ..events.callbacks import Callback, checked_callbacks, warn_user
 from ..events.columns import numbers, put, text
@@ -18,6 +19,8 @@ from ..result import Profile
 from .compilation import never_compiled
 from .options import DEFAULT_MAX_BYTES, Options
 from .recording import BusyError, Recording, is_busy
+
+_RECORDS = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 
 
 class profile(Profile):
@@ -79,7 +82,8 @@ class profile(Profile):
         self._started_in: int | None = None  # the process, while it is running
         self._recording: Recording | None = None
         self._unread: Recording | None = None
-        self._action = ""
+        self._action: ProfilerAction | None = None
+        self._waiting_on: Callable[[int], Any] | None = None  # the schedule, while step() need only ask it
         self._optimizer_hook: Any = None
         self._followed_optimizer: int | None = None
         self.step_num = 0
@@ -99,7 +103,7 @@ class profile(Profile):
     def _why_unreadable(self) -> str:
         if self._recording is not None:
             return "it is still running. Read it after the `with` block or stop(), or call snapshot()"
-        if self._action:
+        if self._action is not None:
             return f"its schedule has recorded nothing in {self.step_num} steps"
         return "it has not been started"
 
@@ -125,8 +129,8 @@ class profile(Profile):
         with self._lock:
             if self._started_in is not None or is_busy():
                 raise BusyError("Only one profile may be run at a time.")
-            self._action = self._action_in(0)
-            if self._action.startswith("RECORD"):
+            self._action = _checked(ProfilerAction.RECORD if self._schedule is None else self._schedule(0))
+            if self._action in _RECORDS:
                 self._recording = Recording(self._options)
             self._unread = None
             vars(self).pop("_events", None)
@@ -144,7 +148,7 @@ class profile(Profile):
         with self._lock:
             if self._started_in is None:
                 raise RuntimeError("No profile started")
-            self._started_in = None
+            self._started_in = self._waiting_on = None
             self._stop_following_optimizer()
             if self._recording is not None and self._can_wait():
                 self._recording.halt()
@@ -156,15 +160,23 @@ class profile(Profile):
     @never_compiled
     def step(self) -> None:
         """Ends one step and begins the next. If this is never called, steps follow the optimizer's."""
+        if (schedule := self._waiting_on) is not None:
+            # The job has emptied the processor's caches, so each call and lock spared here is microseconds.
+            self.step_num += 1
+            if (action := schedule(self.step_num)) is not self._action and not self._in_forked_child():
+                with self._lock:
+                    self._act(action)
+            return
         if self._in_forked_child():
             return
         with self._lock:
             if self._started_in is None:
                 raise RuntimeError("No profile started")
-            counted_already = self._optimizer_hook is not None and self._followed_optimizer is not None
-            self._stop_following_optimizer()
-            if not counted_already:
-                self._advance()
+            if self._optimizer_hook is not None:
+                self._stop_following_optimizer()
+                if self._followed_optimizer is not None:  # it has counted this step already
+                    return
+            self._advance()
 
     def snapshot(self) -> Profile:
         """What a running capture holds so far. It goes on, and spans that are open show as unfinished."""
@@ -182,12 +194,6 @@ class profile(Profile):
     def _in_forked_child(self) -> bool:
         """A child inherits this object, but not its capture."""
         return self._started_in not in (None, os.getpid())
-
-    def _action_in(self, step: int) -> str:
-        action = torch.profiler.ProfilerAction.RECORD if self._schedule is None else self._schedule(step)
-        if not isinstance(action, torch.profiler.ProfilerAction):
-            raise TypeError(f"schedule must return a torch.profiler.ProfilerAction, not {action!r}")
-        return action.name
 
     @never_compiled
     def _after_optimizer_step(self, optimizer: object, *_: object) -> None:
@@ -207,10 +213,17 @@ class profile(Profile):
         if self._recording is not None:
             self._recording.mark_step(self.step_num)
         self.step_num += 1
-        ended, self._action = self._action, self._action_in(self.step_num)
-        records = self._action.startswith("RECORD")
+        self._act(
+            ProfilerAction.RECORD if self._schedule is None else self._schedule(self.step_num), in_optimizer
+        )
+
+    def _act(self, action: object, in_optimizer: bool = False) -> None:
+        ended, self._action = self._action, _checked(action)
+        records = action in _RECORDS
+        waits = not records and self._optimizer_hook is None and self._started_in is not None
+        self._waiting_on = self._schedule if waits and self._recording is None else None
         try:
-            if self._recording is not None and (ended == "RECORD_AND_SAVE" or not records):
+            if self._recording is not None and (ended is ProfilerAction.RECORD_AND_SAVE or not records):
                 self._hand_over(first=[_finish_optimizer_step] if in_optimizer else [])
         finally:
             if records and self._recording is None and self._started_in is not None:
@@ -248,6 +261,12 @@ class _Stretch(Profile):
     def export_chrome_trace(self, path: PathLike, **_: object) -> None:
         """``torch.profiler.tensorboard_trace_handler`` passes options that choose among torch's exporters."""
         super().export_chrome_trace(path)
+
+
+def _checked(action: object) -> ProfilerAction:
+    if not isinstance(action, ProfilerAction):
+        raise TypeError(f"schedule must return a torch.profiler.ProfilerAction, not {action!r}")
+    return action
 
 
 def _finish_optimizer_step(events: pa.Table) -> pa.Table:

@@ -59,6 +59,10 @@ class Text(NamedTuple):
     def at(self, row: int | np.integer) -> str | None:
         return self.values[self.codes[row]] if self.codes[row] >= 0 else None
 
+    def to_list(self) -> list[str | None]:
+        values = [*self.values, None]
+        return [values[code] for code in self.codes.tolist()]
+
     def to_arrow(self) -> pa.DictionaryArray:
         indices = nullable(self.codes.astype(np.int32, copy=False), self.codes >= 0)
         return pa.DictionaryArray.from_arrays(indices, pa.array(self.values, pa.string()), safe=False)
@@ -162,13 +166,13 @@ def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:
 
 def _to_numpy(array: pa.Array, null: int) -> np.ndarray:
     """Reads the buffers, since Arrow's kernels cost more to call than a sampled step costs to convert."""
-    dtype = _DTYPES.get(array.type.id) or array.type.to_pandas_dtype()
-    if array.null_count == len(array):
-        return np.broadcast_to(np.array(null, dtype), len(array))
+    size, nulls, offset = len(array), array.null_count, array.offset
+    dtype = np.dtype(_DTYPES.get(array.type.id) or array.type.to_pandas_dtype())
+    if nulls == size:
+        return np.ndarray(size, dtype, dtype.type(null).tobytes(), strides=(0,))
     data = array.buffers()[1]
-    if dtype is np.bool_:
+    if dtype.kind == "b":
         values = _bits(data, array)
     else:
-        values = np.frombuffer(data, dtype, array.offset + len(array))[array.offset :]
-        values.flags.writeable = False
-    return np.where(_valid(array), values, dtype(null)) if array.null_count else values
+        values = np.frombuffer(memoryview(data).toreadonly(), dtype, size, offset * dtype.itemsize)
+    return np.where(_valid(array), values, dtype.type(null)) if nulls else values

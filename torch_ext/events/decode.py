@@ -23,6 +23,7 @@ _KINDS = {
     Kind.RUNTIME: "runtime",
     **dict.fromkeys((Kind.ALLOCATION, Kind.FREE, Kind.COUNTER_CHANGE, Kind.OUT_OF_MEMORY), "memory"),
 }
+_KIND_NAMES = [_KINDS.get(kind) for kind in Kind]
 
 Fields = dict[str, np.ndarray]
 Columns = dict[str, np.ndarray | pa.Array | Text]
@@ -37,9 +38,9 @@ def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
     fields = _gather(raw)
     flags = fields["tag"].astype(np.uint8)
     kind = flags & KIND_MASK
-    if len(kind) and not Kind.EMPTY < kind.min() <= kind.max() <= max(Kind):
+    if len(kind) and not Kind.EMPTY < kind.min() <= kind.max() < len(_KIND_NAMES):
         raise ValueError("a record is of no known kind")
-    columns: Columns = {"kind": Text.of(kind, [_KINDS.get(Kind(n)) for n in range(len(Kind))])}
+    columns: Columns = {"kind": Text.of(kind, _KIND_NAMES)}
     is_memory = kind >= Kind.ALLOCATION
     failures = np.flatnonzero((kind == Kind.OUT_OF_MEMORY) & (flags & ON_MPS == 0))
     requested = fields["end"][failures]

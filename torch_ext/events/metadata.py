@@ -32,7 +32,7 @@ class Metadata:
         return dataclasses.asdict(self)
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict())
+        return json.dumps(vars(self))
 
     @classmethod
     def from_dict(cls, fields: object) -> "Metadata":

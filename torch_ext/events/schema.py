@@ -1,5 +1,8 @@
 """The columns of the event table. docs/source/events.rst says what each holds."""
 
+import itertools
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
@@ -89,7 +92,9 @@ def concatenate(*tables: pa.Table) -> pa.Table:
     return conform(pa.concat_tables(parts, promote_options="default"))
 
 
-def splice(events: pa.Table, added: pa.Table, places: np.ndarray, removed: np.ndarray) -> pa.Table:
+def splice(
+    events: pa.Table, added: Mapping[str, np.ndarray | list[str]], places: np.ndarray, removed: np.ndarray
+) -> pa.Table:
     """Puts a few rows in before the rising ``places`` and takes a few out, with one copy of the rest."""
     edits = [(place, False, number) for number, place in enumerate(places.tolist())]
     pieces, row = [], 0  # each holds whether it is of the added rows, its first row and its length
@@ -99,36 +104,45 @@ def splice(events: pa.Table, added: pa.Table, places: np.ndarray, removed: np.nd
     pieces.append((False, row, len(events) - row))
 
     def join(old: pa.Array, new: pa.Array) -> pa.Array:
-        if pa.types.is_dictionary(old.type):  # the old codes stay valid, since new values go last
-            known = {value: code for code, value in enumerate(old.dictionary.to_pylist())}
-            codes = [None if v is None else known.setdefault(v, len(known)) for v in new.to_pylist()]
-            indices = join(old.indices, pa.array(codes, old.type.index_type))
-            return pa.DictionaryArray.from_arrays(
-                indices, pa.array(list(known), old.type.value_type), safe=False
-            )
         return pa.concat_arrays([(new if is_added else old).slice(first, n) for is_added, first, n in pieces])
 
-    size = len(events) + len(added) - len(removed)
-    zeros, columns, given = _zeros(size + len(removed)), {}, added.column_names
-    for field, old in zip(events.schema, events.columns, strict=True):
-        if field.name in given:
-            new = added[field.name].chunk(0)
-        elif is_default(events, field.name):
-            columns[field.name] = _default(field, size, zeros)
+    def join_text(old: pa.DictionaryArray, new: list[str | None]) -> pa.DictionaryArray:
+        """The old codes stay valid, since new values go last."""
+        values = old.dictionary
+        known = dict(zip(values.to_pylist(), itertools.count())) if any(v is not None for v in new) else {}
+        codes = [None if value is None else known.setdefault(value, len(known)) for value in new]
+        if len(known) > len(values):
+            values = pa.concat_arrays([values, pa.array(list(known)[len(values) :], values.type)])
+        indices = join(old.indices, pa.array(codes, old.type.index_type))
+        return pa.DictionaryArray.from_arrays(indices, values, safe=False)
+
+    size = len(events) + len(places) - len(removed)
+    zeros, columns = _zeros(size + len(removed)), {}
+    for field, column in zip(events.schema, events.columns, strict=True):
+        new = added.get(field.name)
+        if new is None and _is_default(column, field.name):
+            columns[field.name] = column if size == len(events) else _default(field, size, zeros)
             continue
+        old = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if isinstance(old, pa.DictionaryArray):
+            columns[field.name] = join_text(old, [None] * len(places) if new is None else list(new))
+        elif new is not None:
+            columns[field.name] = join(old, pa.array(new))
         elif field.name in _ZERO_BY_DEFAULT:
-            new = _default(field, len(added), zeros)
+            columns[field.name] = join(old, _default(field, len(places), zeros))
         else:
-            new = pa.nulls(len(added), field.type)
-        columns[field.name] = join(old.chunk(0) if old.num_chunks == 1 else old.combine_chunks(), new)
+            columns[field.name] = join(old, pa.nulls(len(places), field.type))
     return pa.table(columns)
 
 
 def is_default(events: pa.Table, name: str) -> bool:
     """Whether a column of the schema holds only what leaving it out would give."""
-    column = events[name]
+    return _is_default(events[name], name)
+
+
+def _is_default(column: pa.ChunkedArray, name: str) -> bool:
     if name in _ZERO_BY_DEFAULT:
-        return not np.frombuffer(column.chunk(0).buffers()[1] or b"", np.uint8).any()
+        return not np.count_nonzero(np.frombuffer(column.chunk(0).buffers()[1] or b"", np.uint8))
     return name in _FIELDS and column.null_count == len(column)
 
 
@@ -169,7 +183,8 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field, zeros: pa.Buffer) 
 
 
 def _has_distinct_values(array: pa.DictionaryArray) -> bool:
-    return not array.dictionary.null_count and len(array.dictionary.unique()) == len(array.dictionary)
+    values = array.dictionary
+    return not values.null_count and len(set(values.to_pylist())) == len(values)
 
 
 def _describe(field: pa.Field) -> str:

@@ -10,6 +10,13 @@ from .nesting import nearest
 PHASES = ("data", "forward", "backward", "optimizer")
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 _OPTIMIZER_STEP = "Optimizer.step#"
+_PHASE_BY_PREFIX = {
+    BACKWARD_PREFIX: "backward",
+    _OPTIMIZER_STEP: "optimizer",
+    "Optimizer.zero_grad#": "optimizer",
+    "enumerate(DataLoader)": "data",
+}
+_BEGIN_A_PHASE = tuple(_PHASE_BY_PREFIX)
 
 
 def step_name(number: int) -> str:
@@ -39,9 +46,9 @@ def add_step_spans(events: pa.Table) -> pa.Table:
         return schema.take(events, np.flatnonzero(~is_mark))
     owner = int(thread[ends[0]])
     begin, end = _fit(events, owner, start[ends] + numbers(events, "duration_ns")[ends])
-    spans = {
-        "kind": pa.array(["step"] * len(end), pa.string()),
-        "name": pa.array([step_name(n) for n in number.tolist()], pa.string()),
+    spans: dict[str, np.ndarray | list[str]] = {
+        "kind": ["step"] * len(end),
+        "name": [step_name(n) for n in number.tolist()],
         "start_ns": begin,
         "duration_ns": end - begin,
         "thread": np.full(len(end), owner, np.int64),
@@ -50,7 +57,7 @@ def add_step_spans(events: pa.Table) -> pa.Table:
     }
     # Where the rows are in order already, these places keep them so, and spare nesting a sort.
     places = np.maximum.accumulate(np.searchsorted(start, begin))
-    return schema.splice(events, pa.table(spans), places, removed=np.flatnonzero(is_mark))
+    return schema.splice(events, spans, places, removed=np.flatnonzero(is_mark))
 
 
 def _optimizer_steps(events: pa.Table) -> np.ndarray:
@@ -128,7 +135,8 @@ def _steps_of_one_rank(
 def assign_phases(events: pa.Table) -> pa.Table:
     """Sorts events into data loading, forward, backward and optimizer."""
     name, parent = text(events, "name"), numbers(events, "parent", -1)
-    begun = look_up(np.array([*map(_phase_begun_by, name.values), -1], np.int8), name.codes)
+    phases = [_phase_begun_by(value) if value.startswith(_BEGIN_A_PHASE) else -1 for value in name.values]
+    begun = look_up(np.array([*phases, -1], np.int8), name.codes)
     forward = text(events, "kind").among("module") | text(events, "phase").among("forward")
     # Phases are settled among the few rows that can begin one. The others follow the nearest of those.
     markers = np.flatnonzero((begun >= 0) | forward)
@@ -147,8 +155,4 @@ def assign_phases(events: pa.Table) -> pa.Table:
 
 
 def _phase_begun_by(name: str) -> int:
-    if name.startswith(BACKWARD_PREFIX):
-        return PHASES.index("backward")
-    if name.startswith((_OPTIMIZER_STEP, "Optimizer.zero_grad#")):
-        return PHASES.index("optimizer")
-    return PHASES.index("data") if name.startswith("enumerate(DataLoader)") else -1
+    return next(PHASES.index(phase) for prefix, phase in _PHASE_BY_PREFIX.items() if name.startswith(prefix))

@@ -1,6 +1,7 @@
 """Totals as plain text."""
 
 import re
+import statistics
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,7 +50,7 @@ def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
     for name in totals.column_names:
         if name in _HIDDEN or (name in _HIDDEN_IF_EMPTY and name != by and _is_empty(totals[name])):
             continue
-        if name == "kind" and totals[name].unique().to_pylist() == ["op"]:
+        if name == "kind" and set(totals[name].to_pylist()) == {"op"}:
             continue
         is_text = pa.types.is_string(totals[name].type)
         cells = list(map(_formatter(name, by, is_text), shown[name].to_pylist()))
@@ -71,7 +72,8 @@ def render_summary(events: pa.Table, metadata: Metadata) -> str:
     parts = [f"{len(events):,} event{'s' * (len(events) != 1)} in {format_time(metadata.duration_ns)}"]
     steps = numbers(events, "duration_ns")[text(events, "kind").among("step")]
     if len(steps):
-        parts.append(f"{len(steps):,} step{'s' * (len(steps) != 1)}, median {format_time(np.median(steps))}")
+        median = format_time(statistics.median(steps.tolist()))
+        parts.append(f"{len(steps):,} step{'s' * (len(steps) != 1)}, median {median}")
     parts += [f"peak on {printable(device)} {format_bytes(peak)}" for device, peak in peaks(events).items()]
     if unfinished := int(numbers(events, "unfinished").sum()):
         parts.append(f"{unfinished:,} unfinished")
@@ -119,7 +121,7 @@ def _with_typed_shapes(totals: pa.Table) -> pa.Table:
 
 
 def _is_empty(column: pa.ChunkedArray) -> bool:
-    return not any(column.unique().to_pylist())
+    return not any(column.to_pylist())
 
 
 def _heading(name: str) -> str:
@@ -153,6 +155,9 @@ def _label(value: str) -> str:
 def _aligned(heading: str, cells: list[str], is_text: bool) -> list[str]:
     lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in (heading, *cells)]
     width = max(lengths)
-    padded = [(cell, " " * (width - length)) for cell, length in zip((heading, *cells), lengths, strict=True)]
-    padded.insert(1, ("-" * width, ""))
-    return [cell + gap if is_text else gap + cell for cell, gap in padded]
+    pad = str.ljust if is_text else str.rjust
+    padded = [
+        pad(cell, width + len(cell) - length) for cell, length in zip((heading, *cells), lengths, strict=True)
+    ]
+    padded.insert(1, "-" * width)
+    return padded
