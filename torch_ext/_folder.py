@@ -230,5 +230,5 @@ class _Ranks(Profile):
             numbers(events, "duration_ns")[text(events, "kind").among("step")],
             memory.peaks(events),
             list(ranks.rank_times(events)),
-            findings.find(events, part.metadata),
+            findings.find(events, part.metadata, lambda: events),
         )

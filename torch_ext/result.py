@@ -25,6 +25,7 @@ class Profile:
     """
 
     _events: pa.Table
+    _unplaced: pa.Table | None = None  # the same table, for as long as pipeline.PLACING has yet to run on it
     _metadata: Metadata
 
     def __init__(self) -> None:
@@ -43,19 +44,30 @@ class Profile:
         metadata: Metadata,
         first: Sequence[Callback] = (),
         last: Sequence[Callback] = (),
+        lazily: bool = False,
     ) -> "Profile":
-        """Takes a source's raw rows through its own callbacks, ours, and then the user's."""
+        """Takes a source's raw rows through its own callbacks, ours, and then the user's.
+
+        ``lazily`` puts off a quarter of the work, which the table by op does not need, until it is needed.
+        """
         rows = pipeline.with_steps(rows)  # frees the raw rows, unless the caller holds on to them
         # Stored first, so that neither Ctrl-C in a callback nor a warning made an error loses the capture.
-        self._metadata, self._events = metadata, nest(rows)
+        self._metadata, self._events, self._unplaced = metadata, nest(rows), None
         del rows
-        self._events, failures = run_callbacks(
-            self._events, [*first, *pipeline.own_callbacks(metadata), *last]
-        )
-        metadata.notes += failures
+        callbacks = [*first, *pipeline.costing(metadata)]
+        if lazily and not last:
+            self._apply(self._events, callbacks)
+            self._unplaced = self._events
+        else:
+            self._apply(self._events, [*callbacks, *pipeline.PLACING, *last])
+        return self
+
+    def _apply(self, events: pa.Table, callbacks: Sequence[Callback]) -> None:
+        self._events, failures = run_callbacks(events, callbacks)
+        self._unplaced = None
+        self._metadata.notes += failures
         for failure in failures:
             warn_user(failure)
-        return self
 
     @staticmethod
     def _from_rows(
@@ -66,6 +78,9 @@ class Profile:
     @property
     def events(self) -> pa.Table:
         """Every event, one a row, in order of start. :doc:`/events` lists the columns."""
+        _ = self._events  # a capture that has not been read yet is decoded here
+        if (unplaced := self._unplaced) is not None:
+            self._apply(unplaced, pipeline.PLACING)
         return self._events
 
     @property
@@ -81,7 +96,8 @@ class Profile:
     def totals(self, by: str = "op", sort_by: str | None = None) -> pa.Table:
         """The figures of :meth:`table`, whole and unrounded, as an Arrow table."""
         view = views.find_view(by, self._metadata)
-        return views.ordered(view.compute(self._events), by, sort_by, self._metadata)
+        events = self._events if by == "op" else self.events
+        return views.ordered(view.compute(events), by, sort_by, self._metadata)
 
     def table(self, by: str = "op", sort_by: str | None = None, row_limit: int | None = 30) -> str:
         """Totals as text, followed by notes and findings.
@@ -103,7 +119,7 @@ class Profile:
 
     def findings(self) -> list[Finding]:
         """Likely problems, the costliest first."""
-        return findings.find(self._events, self._metadata)
+        return findings.find(self._events, self._metadata, lambda: self.events)
 
     def peak_memory(self) -> dict[str, int]:
         """The most bytes allocated at once, by device. Needs ``profile_memory``."""
@@ -117,7 +133,7 @@ class Profile:
         """
         from .formats import logdir, parquet
 
-        events = self._events
+        events = self.events
         if os.path.isdir(os.path.expanduser(path)) or os.fspath(path).endswith("/"):
             logdir.save_in_folder(events, self._metadata, path)
             return
@@ -126,18 +142,18 @@ class Profile:
 
     def export_chrome_trace(self, path: PathLike) -> None:
         """Writes a timeline for Perfetto, gzipped if ``path`` ends in ``.gz``."""
-        chrome.export_chrome_trace(self._events, self._metadata, path)
+        chrome.export_chrome_trace(self.events, self._metadata, path)
 
     def export_stacks(self, path: PathLike) -> None:
         """Writes folded stacks for a flame graph, weighted in nanoseconds. Needs ``with_stack``."""
         views.require("with_stack", self._metadata, "export_stacks()")
-        stacks.export_stacks(self._events, path)
+        stacks.export_stacks(self.events, path)
 
     def export_xspace(self, logdir: PathLike) -> str:
         """Writes the profile under ``logdir`` for XProf and TensorBoard, and returns where."""
         from .formats.xspace import export_xspace
 
-        return export_xspace(self._events, self._metadata, logdir)
+        return export_xspace(self.events, self._metadata, logdir)
 
     def export_html(self, path: PathLike) -> None:
         """Writes a report: one page that works offline."""

@@ -200,3 +200,17 @@ def test_profiling_keeps_no_tensor_module_or_frame_alive():
             assert [ref() for ref in work()] == [None] * 6
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("by", ["op", "module", "shape", "line", "step", "memory"])
+def test_a_table_is_the_same_whatever_was_read_before_it(by):
+    model, stretches = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), []
+    options = dict.fromkeys(("with_flops", "with_stack", "profile_memory"), True)
+    with torch_ext.profile(on_trace_ready=stretches.append, **options) as prof:
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()
+            for _ in range(2500):  # a finding, which needs its line
+                torch.empty(0)
+            prof.step()
+    assert stretches[0].table(by) == torch_ext.Profile._of(prof.events, prof._metadata).table(by)
+    assert stretches[0].events.equals(prof.events)

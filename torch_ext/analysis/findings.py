@@ -1,7 +1,7 @@
 """Looks for the usual causes of a slow or growing job. docs/source/layers.rst gives the thresholds."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -26,8 +26,8 @@ _MOST_OF_A_KIND = 3
 class _Events:
     """Columns that several checks need, each read once."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self.table = table
+    def __init__(self, table: pa.Table, placed: Callable[[], pa.Table]) -> None:
+        self.table, self.placed = table, placed
         self.name, self.kind = text(table, "name"), text(table, "kind")
         self.duration, self.parent = numbers(table, "duration_ns"), numbers(table, "parent", -1)
         self.is_op = self.kind.among("op")
@@ -39,11 +39,11 @@ class _Events:
 
     @cached_property
     def line(self) -> Text:
-        return text(self.table, "line")
+        return text(self.placed(), "line")
 
     @cached_property
     def module(self) -> Text:
-        return text(self.table, "module")
+        return text(self.placed(), "module")
 
     @cached_property
     def falls_back(self) -> np.ndarray:
@@ -61,7 +61,7 @@ class _Events:
         rows = np.flatnonzero(chosen)
         if len(rows) == 0:
             return []
-        place = self.line if has_any(self.table, "line") else self.module
+        place = self.line if has_any(self.placed(), "line") else self.module
         groups, _ = group(place.codes[rows], *(key[rows] for key in keys))
         return np.split(rows[np.argsort(groups, kind="stable")], np.cumsum(np.bincount(groups))[:-1])
 
@@ -77,9 +77,9 @@ class _Events:
         return self.line.at(heaviest), self.module.at(heaviest)
 
 
-def find(table: pa.Table, metadata: Metadata) -> list[Finding]:
-    """Every finding, the costliest first."""
-    events = _Events(table)
+def find(table: pa.Table, metadata: Metadata, placed: Callable[[], pa.Table]) -> list[Finding]:
+    """Every finding, the costliest first. ``placed`` gives the table with its modules, lines and phases."""
+    events = _Events(table, placed)
     checks = [_fallbacks, _growing_memory, _waiting_for_data, _tiny_ops]
     if has_any(table, "device") and events.on_mps.any():
         checks += [_synchronizations, _copies, _changing_shapes]
@@ -87,7 +87,7 @@ def find(table: pa.Table, metadata: Metadata) -> list[Finding]:
     if numbers(table, "rank").any():
         from .ranks import find_stragglers
 
-        found += find_stragglers(table, metadata)
+        found += find_stragglers(placed(), metadata)
     return _by_cost(iter(found))
 
 
@@ -128,7 +128,7 @@ def _synchronizations(events: _Events) -> Iterator[Finding]:
 
 
 def _copies(events: _Events) -> Iterator[Finding]:
-    moves_weights = text(events.table, "stack").where(lambda s: "): _apply" in s or "load_state_dict" in s)
+    moves_weights = text(events.placed(), "stack").where(lambda s: "): _apply" in s or "load_state_dict" in s)
     blocking = text(events.table, "attributes").where(lambda value: '"non_blocking": false' in value)
     # A blocking download is a synchronization, and is reported as one.
     copies = (events.copies("to_device") | (events.copies("to_host") & ~blocking)) & ~moves_weights
@@ -144,7 +144,7 @@ def _copies(events: _Events) -> Iterator[Finding]:
 
 def _changing_shapes(events: _Events) -> Iterator[Finding]:
     shapes = text(events.table, "shapes")
-    chosen = events.on_mps & (shapes.codes >= 0) & ~text(events.table, "phase").among("optimizer")
+    chosen = events.on_mps & (shapes.codes >= 0) & ~text(events.placed(), "phase").among("optimizer")
     chosen &= ~inside(events.parent, events.is_op)
     changing = []
     for rows in events.sites(chosen, events.name.codes, events.module.codes):

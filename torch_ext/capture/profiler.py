@@ -13,7 +13,6 @@ from torch.profiler import ProfilerAction
 
 from ..events.callbacks import Callback, checked_callbacks, warn_user
 from ..events.columns import numbers, put, text
-from ..events.metadata import Metadata
 from ..formats.files import PathLike
 from ..result import Profile
 from .compilation import never_compiled
@@ -94,7 +93,7 @@ class profile(Profile):
         with self._lock:
             if self._unread is not None:
                 decoded = list(self._unread.stop())
-                self._finish(decoded.pop(0), decoded.pop())
+                self._finish(decoded.pop(0), decoded.pop(), lazily=True)
                 self._unread = None
             if name in vars(self):
                 return vars(self)[name]
@@ -132,7 +131,7 @@ class profile(Profile):
             self._action = _checked(ProfilerAction.RECORD if self._schedule is None else self._schedule(0))
             if self._action in _RECORDS:
                 self._recording = Recording(self._options)
-            self._unread = None
+            self._unread = self._unplaced = None
             vars(self).pop("_events", None)
             vars(self).pop("_metadata", None)
             self._started_in, self.step_num, self._followed_optimizer = os.getpid(), 0, None
@@ -240,7 +239,7 @@ class profile(Profile):
         if len(rows) == 0 and not keep_if_idle:  # the job ended just as its schedule began another stretch
             return
         try:
-            self._finish(rows, metadata, list(first), self._callbacks)
+            self._finish(rows, metadata, list(first), self._callbacks, lazily=True)
         finally:
             del rows
         if recording.spool_errno:
@@ -249,14 +248,15 @@ class profile(Profile):
                 f"The spool {self._options.spool} could not grow ({cause}). The capture went on in memory."
             )
         if self._on_trace_ready is not None:
-            self._on_trace_ready(_Stretch(self._events, metadata, self.step_num))
+            self._on_trace_ready(_Stretch(self))
 
 
 class _Stretch(Profile):
     """One recorded stretch of a schedule. It stays as it is when the next is recorded."""
 
-    def __init__(self, events: pa.Table, metadata: Metadata, step_num: int) -> None:
-        self._events, self._metadata, self.step_num = events, metadata, step_num
+    def __init__(self, latest: profile) -> None:
+        self._events, self._unplaced = latest._events, latest._unplaced
+        self._metadata, self.step_num = latest._metadata, latest.step_num
 
     def export_chrome_trace(self, path: PathLike, **_: object) -> None:
         """``torch.profiler.tensorboard_trace_handler`` passes options that choose among torch's exporters."""

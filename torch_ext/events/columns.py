@@ -17,11 +17,11 @@ class Text(NamedTuple):
     values: list[str]
 
     @classmethod
-    def of(cls, codes: np.ndarray, values: Sequence[str | None]) -> "Text":
-        """Accepts values that repeat or are None."""
+    def of(cls, codes: np.ndarray, values: Sequence[str | None], out: np.ndarray | None = None) -> "Text":
+        """Accepts values that repeat or are None. ``out`` is as for :func:`look_up`."""
         distinct: dict[str, int] = {}
         renumbered = [-1 if value is None else distinct.setdefault(value, len(distinct)) for value in values]
-        return cls(look_up(np.array([*renumbered, -1], np.int32), codes), list(distinct))
+        return cls(look_up(np.array([*renumbered, -1], np.int32), codes, out), list(distinct))
 
     def map(self, function: Callable[[str], str | None]) -> "Text":
         return Text.of(self.codes, [function(value) for value in self.values])
@@ -68,13 +68,17 @@ class Text(NamedTuple):
         return pa.DictionaryArray.from_arrays(indices, pa.array(self.values, pa.string()), safe=False)
 
 
-def look_up(table: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """``table[places]``, twice as fast for narrow places: each block is widened while it is in the cache."""
+def look_up(table: np.ndarray, places: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """``table[places]``, twice as fast for narrow places: each block is widened while it is in the cache.
+
+    ``out`` is memory that the result may take, that of ``places`` too. Fresh memory costs more than the work.
+    """
     if len(places) <= BLOCK:
         return table.take(places)
-    found = np.empty(len(places), table.dtype)
+    found = np.empty(len(places), table.dtype) if out is None else out.view(table.dtype)
     for first in range(0, len(places), BLOCK):
-        table.take(places[first : first + BLOCK], out=found[first : first + BLOCK], mode="wrap")
+        block = places[first : first + BLOCK].astype(np.intp)
+        table.take(block, out=found[first : first + BLOCK], mode="wrap")
     return found
 
 

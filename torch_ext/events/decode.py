@@ -64,7 +64,8 @@ def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
 
 def _gather(raw: Raw) -> Fields:
     places = raw.places()
-    fields = {name: np.empty(len(places), RECORD[name]) for name in RECORD.names or ()}
+    fields = {name: np.empty(len(places), RECORD[name]) for name in RECORD.names or () if name != "start"}
+    fields["start"] = places  # each is overwritten once it has been used
     for first in range(0, len(places), BLOCK // 2):
         rows = slice(first, first + BLOCK // 2)
         block = raw.records.take(places[rows])
@@ -98,7 +99,9 @@ def _add_threads(
     columns: Columns, fields: Fields, kind: np.ndarray, names: list[str], metadata: Metadata
 ) -> None:
     """Also the step and sequence numbers, which share a field."""
-    entries = np.minimum(fields.pop("tag") >> 8, len(names))
+    entries = fields.pop("tag")
+    entries >>= 8
+    np.minimum(entries, len(names), out=entries)
     system_id, torch_id = np.zeros((2, len(names) + 1), np.int64)
     for entry in _used(entries).tolist():
         if DESCRIPTION < entry < len(names):
@@ -130,7 +133,7 @@ def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[st
         used: list[str | None] = [None] * len(names)
         for number in _used(ids).tolist():
             used[number] = names[number] if number >= first else None
-        return Text.of(ids, used)
+        return Text.of(ids, used, out=ids)
 
     name = texts(fields.pop("name"), first=0)
     unnamed = np.flatnonzero((kind >= Kind.ALLOCATION) | (kind == Kind.STEP_MARK))

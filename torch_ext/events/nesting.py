@@ -104,11 +104,12 @@ def _parents(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.n
     follows_parent = np.zeros(len(start), bool)
     follows_parent[1:] = depth[1:] > depth[:-1]
     by_depth = _stable_order(depth)
-    parent = np.empty(len(start), np.int32)
+    parent, outermost = depth, np.count_nonzero(depth == 0)  # the depths have done their work
     firsts = np.arange(len(start), dtype=np.int32)
     firsts *= look_up(follows_parent, by_depth)
-    parent[by_depth] = look_up(by_depth, np.maximum.accumulate(firsts, out=firsts)) - 1
-    parent[by_depth[: np.count_nonzero(depth == 0)]] = -1
+    parent[by_depth] = look_up(by_depth, np.maximum.accumulate(firsts, out=firsts), out=firsts)
+    parent -= 1
+    parent[by_depth[:outermost]] = -1
     for first in range(0, len(start), BLOCK):
         above = parent[first : first + BLOCK]
         if ((end[first : first + BLOCK] > end.take(above)) & (above >= 0)).any():

@@ -13,6 +13,9 @@ from .nesting import nest
 from .signposts import follow_ops
 from .steps import add_step_spans, assign_phases, assign_steps
 
+# Our callbacks that say where each event belongs. They write only module, stack, line, phase and step.
+PLACING = (inherit_modules, charge_backward, follow_ops, find_lines, assign_phases, assign_steps)
+
 
 def with_steps(rows: pa.Table) -> pa.Table:
     """One rank's rows, in any order and with any of the optional columns, ready to nest."""
@@ -23,7 +26,6 @@ def arrange(rows: pa.Table) -> pa.Table:
     return nest(with_steps(rows))
 
 
-def own_callbacks(metadata: Metadata) -> Sequence[Callback]:
-    places = [inherit_modules, charge_backward, follow_ops, find_lines, charge_memory]
-    callbacks = [*places, assign_phases, assign_steps]
-    return [*callbacks, count_flops] if "with_flops" in metadata.options else callbacks
+def costing(metadata: Metadata) -> Sequence[Callback]:
+    """Our callbacks that fill what totals by op need."""
+    return [charge_memory, count_flops] if "with_flops" in metadata.options else [charge_memory]

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .columns import BLOCK, look_up
+
 MAGIC = b"TXSPOOL\n"
 FORMAT_VERSION = 1
 NAME_TABLE_FULL, DESCRIPTION = 1, 2
@@ -38,6 +40,7 @@ CHUNK_BYTES = SLOTS * RECORD.itemsize
 _CHUNK = np.dtype(
     {"names": ["use", "count", "serial"], "formats": ["<u4", "<u4", "<u8"], "itemsize": CHUNK_BYTES}
 )
+_COUNTING = np.arange(SLOTS)
 _LOG, _STACK, _NAMES = 1, 2, 3
 _HEADER = struct.Struct("<8sIIqqqdQqQiI")
 _LONGEST_NS = 2**58
@@ -105,15 +108,21 @@ class Raw:
         """Where in ``records`` the events are, in order of start."""
         logs = self._used_as(_LOG)
         counts = self._chunks["count"][logs].astype(np.int64)
-        finished = np.repeat(logs * SLOTS + 1 - (np.cumsum(counts) - counts), counts)
-        finished += np.arange(len(finished))
         slots = (self._used_as(_STACK)[:, None] * SLOTS + np.arange(1, SLOTS)).ravel()
         still_open = slots[self.records["tag"][slots] != Kind.EMPTY]
         if not self.stop_ticks:
             still_open = self._not_also_finished(still_open, (logs * SLOTS + counts)[counts > 0])
-        places = np.concatenate([still_open, finished])
-        del finished
-        return places[np.argsort(self.records["start"][places], kind="stable")]
+        # Fresh memory is what reading costs most, so two arrays are filled and reordered in place.
+        places = np.empty(len(still_open) + counts.sum(), np.int64)
+        ticks, start = np.empty_like(places), self.records["start"]
+        places[: len(still_open)], ticks[: len(still_open)] = still_open, start[still_open]
+        row = len(still_open)
+        for first, count in zip((logs * SLOTS + 1).tolist(), counts.tolist(), strict=True):
+            np.add(_COUNTING[:count], first, out=places[row : row + count])
+            ticks[row : row + count] = start[first : first + count]
+            row += count
+        order = _stable_order(ticks)
+        return look_up(places, order, out=order)
 
     def _not_also_finished(self, still_open: np.ndarray, latest: np.ndarray) -> np.ndarray:
         """A process can be killed between logging a span and taking it off the stack."""
@@ -128,3 +137,16 @@ class Raw:
     def _used_as(self, use: int) -> np.ndarray:
         chunks = np.flatnonzero(self._chunks["use"][1:] == use) + 1
         return chunks[np.argsort(self._chunks["serial"][chunks])]
+
+
+def _stable_order(ticks: np.ndarray) -> np.ndarray:
+    """Uses ``ticks`` up. Sorting values with their index in the low bits takes half the time of argsort."""
+    bits = len(ticks).bit_length()
+    if len(ticks) == 0 or (int(ticks.max()) - (least := int(ticks.min()))) >> (63 - bits):
+        return np.argsort(ticks, kind="stable")
+    for first in range(0, len(ticks), BLOCK):
+        block = ticks[first : first + BLOCK]
+        block[:] = (block - least) << bits | np.arange(first, first + len(block))
+    ticks.sort()
+    ticks &= (1 << bits) - 1
+    return ticks

@@ -52,9 +52,12 @@ def add_step_spans(events: pa.Table) -> pa.Table:
         "start_ns": begin,
         "duration_ns": end - begin,
         "thread": np.full(len(end), owner, np.int64),
-        "rank": numbers(events, "rank")[ends],
-        "step": number,
     }
+    # An unused column takes no memory, so it is left so where it can be. assign_steps counts from 0 itself.
+    if (rank := numbers(events, "rank")[ends]).any():
+        spans["rank"] = rank
+    if is_mark.any():
+        spans["step"] = number
     # Where the rows are in order already, these places keep them so, and spare nesting a sort.
     places = np.maximum.accumulate(np.searchsorted(start, begin))
     return schema.splice(events, spans, places, removed=np.flatnonzero(is_mark))
