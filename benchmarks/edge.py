@@ -21,6 +21,7 @@ from torch_ext.edge import _dump_profile
 sys.path.insert(0, str(Path(__file__).parents[1] / "test" / "edge"))
 import models
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 IMAGE = (torch.ones(1, 3, 32, 32),)
 FEW, MANY = 10, 1000
 

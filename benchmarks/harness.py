@@ -65,14 +65,14 @@ def _floor_library() -> ctypes.CDLL:
     folder = HERE.parent / "build" / f"floor-{torch.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
     sources = [str(HERE / "floor.cpp")]
-    options = {"build_directory": str(folder), "is_python_module": False}
-    cpp_extension.load("floor", sources, ["-O2", f"-I{HERE.parent / 'csrc'}"], **options)
+    options = {"extra_cflags": ["-O2"], "build_directory": str(folder), "is_python_module": False}
+    cpp_extension.load("floor", sources, **options)
     return ctypes.CDLL(str(folder / "floor.so"))
 
 
 @contextlib.contextmanager
-def floor(needs_inputs: bool = False, reads_clock: bool = False) -> Iterator[None]:
-    _floor_library().floor_start(needs_inputs, reads_clock)
+def floor(needs_inputs: bool = False) -> Iterator[None]:
+    _floor_library().floor_start(needs_inputs)
     try:
         yield
     finally:

@@ -45,10 +45,12 @@ def measure(who: str, wanted: int, folder: str) -> dict[str, float]:
     prof.start()
     for _ in range(steps):
         step()
+    used = os.times()
     result = {"stop": seconds(prof.stop)}
     if not ours:  # its export is slower once its table has been built
         result["chrome"] = seconds(lambda: prof.export_chrome_trace(f"{folder}/trace.json"))
     result["table"] = result["stop"] + seconds(prof.table if ours else lambda: prof.key_averages().table())
+    result["kernel"] = (os.times().system - used.system) / result["table"]
     result["peak"] = (memory("VmHWM") - before) / (steps * each)
     if ours and wanted == MILLION:
         result["chrome"] = seconds(lambda: prof.export_chrome_trace(f"{folder}/trace.json"))
@@ -69,9 +71,10 @@ def spread(values: np.ndarray) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    print("A million events. Brackets hold the range over five processes.")
-    ours = in_fresh_processes("ours", MILLION, 5)
+    print("A million events. Brackets hold the range over nine processes.")
+    ours = in_fresh_processes("ours", MILLION, 9)
     show("  stop to table", spread(ours["table"]), unit="s")
+    show("  the kernel's share of that, in page faults", spread(100 * ours["kernel"]), unit="%")
     show("  peak memory an event", spread(ours["peak"]), 150, unit="bytes")
     show("  saved size an event", spread(ours["saved"]), 16, unit="bytes")
     show("  Chrome export", spread(ours["chrome"]), unit="s")
@@ -94,6 +97,7 @@ def main() -> None:
     large = in_fresh_processes("ours", 10 * MILLION, 3)
     print("Ten million events, against one million. Three processes.")
     show("  stop to table", spread(large["table"] / np.median(ours["table"])), 11)
+    show("  the kernel's share of that, in page faults", spread(100 * large["kernel"]), unit="%")
     show("  peak memory an event", spread(large["peak"] / np.median(ours["peak"])), 1)
 
 

@@ -71,7 +71,6 @@ def step() -> None:
     with tempfile.TemporaryDirectory() as folder:
         more = {
             "torch_ext, spooling": functools.partial(torch_ext.profile, spool=f"{folder}/spool"),
-            "floor with clock": functools.partial(floor, reads_clock=True),
             "floor with inputs": functools.partial(floor, True),
             "torch_ext, all options": functools.partial(torch_ext.profile, **ALL_OPTIONS),
             "torch.profiler, all options": functools.partial(torch_profiler, **ALL_OPTIONS),
@@ -80,7 +79,6 @@ def step() -> None:
     ours = cost["torch_ext"]
     show("  defaults, against the floor", ratio(ours, cost["floor"]), 1.3)
     show("  defaults, against torch.profiler", ratio(ours, cost["torch.profiler"]), 0.55)
-    show("  the floor with its clock, against the floor", ratio(cost["floor with clock"], cost["floor"]))
     everything = ratio(cost["torch_ext, all options"], cost["torch.profiler, all options"])
     show("  all options, against torch.profiler with its own", everything, 0.45)
     least = ratio(cost["floor with inputs"], cost["torch.profiler, all options"])
@@ -89,9 +87,9 @@ def step() -> None:
 
 
 def others() -> None:
-    for title, work, rounds in (("Tiny adds", tiny_adds(), 100), ("distilgpt2 generating", generating(), 25)):
-        cost = added(title, work, DEFAULTS, rounds)
-        show("  against torch.profiler", ratio(cost["torch_ext"], cost["torch.profiler"]))
+    cost = added("Tiny adds", tiny_adds(), DEFAULTS, 100)
+    show("  against torch.profiler", ratio(cost["torch_ext"], cost["torch.profiler"]))
+    added("distilgpt2 generating", generating(), DEFAULTS, 25)
 
 
 def sampling() -> None:
@@ -158,7 +156,7 @@ def threads() -> None:
     with ThreadPoolExecutor(2) as pool:
         run(2)
         rounds = [
-            [cost(each, count) for each in (torch_ext.profile, floor) for count in (1, 2)] for _ in range(150)
+            [cost(each, count) for each in (torch_ext.profile, floor) for count in (1, 2)] for _ in range(500)
         ]
     one, two, floor_of_one, floor_of_two = np.array(rounds).T
     show("  torch_ext", ratio(two, one), 1.1)

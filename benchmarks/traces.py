@@ -4,6 +4,7 @@ Run: python benchmarks/traces.py
 """
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import torch
 
 import torch_ext
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 TRACE_BYTES = 300_000_000
 MILLION = 1_000_000
 

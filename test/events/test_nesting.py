@@ -1,10 +1,13 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_well_nested, constructed, values
 
+import torch_ext
+from torch_ext.events import nesting
 from torch_ext.events.columns import group
 
 spans = st.lists(
@@ -23,11 +26,12 @@ def end(row):
     return row["start_ns"] + row["duration_ns"]
 
 
-@given(spans, st.sampled_from([1, 2**55]))
-def test_any_spans_nest_as_a_plain_search_says(spans, scale):
-    prof = constructed(
-        [(str(n), s * scale, d * scale, {"thread": t, "kind": k}) for n, (s, d, t, k) in enumerate(spans)]
-    )
+@given(spans, st.sampled_from([1, 2**55]), st.sampled_from([1, 3, nesting.BLOCK]))
+def test_any_spans_nest_as_a_plain_search_says(spans, scale, block):
+    with mock.patch.object(nesting, "BLOCK", block):
+        prof = constructed(
+            [(str(n), s * scale, d * scale, {"thread": t, "kind": k}) for n, (s, d, t, k) in enumerate(spans)]
+        )
     events = prof.events.to_pylist()
     assert sorted((int(e["name"]), e["start_ns"], e["duration_ns"]) for e in events) == [
         (n, s * scale, d * scale) for n, (s, d, _, _) in enumerate(spans)
@@ -57,3 +61,15 @@ def test_groups_are_the_distinct_combinations(keys):
     groups, examples = group(*(np.array(key) for key in zip(*keys, strict=True)))
     assert [keys[examples[number]] for number in groups] == keys
     assert all(keys[a] != keys[b] for a, b in itertools.combinations(examples, 2))
+
+
+def test_a_capture_of_many_blocks_has_each_event_in_its_place():
+    count = nesting.BLOCK + 100
+    with torch_ext.profile() as prof, torch_ext.annotate("all"):
+        for number in range(count):
+            with torch_ext.annotate(f"outer {number % 7}"), torch_ext.annotate(f"inner {number % 5}"):
+                pass
+    pairs = [(f"outer {number % 7}", f"inner {number % 5}") for number in range(count)]
+    assert prof.events["name"].to_pylist() == ["all", *itertools.chain(*pairs)]
+    parents = [(0, 1 + 2 * number) for number in range(count)]
+    assert prof.events["parent"].to_pylist() == [None, *itertools.chain(*parents)]

@@ -23,7 +23,7 @@ _KINDS = {
     Kind.RUNTIME: "runtime",
     **dict.fromkeys((Kind.ALLOCATION, Kind.FREE, Kind.COUNTER_CHANGE, Kind.OUT_OF_MEMORY), "memory"),
 }
-_KIND_NAMES = [_KINDS.get(kind) for kind in Kind]
+_KIND_NAMES = [_KINDS.get(kind) for kind in range(max(_KINDS) + 1)]
 
 Fields = dict[str, np.ndarray]
 Columns = dict[str, np.ndarray | pa.Array | Text]
@@ -42,7 +42,8 @@ def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
         raise ValueError("a record is of no known kind")
     columns: Columns = {"kind": Text.of(kind, _KIND_NAMES)}
     is_memory = kind >= Kind.ALLOCATION
-    failures = np.flatnonzero((kind == Kind.OUT_OF_MEMORY) & (flags & ON_MPS == 0))
+    failures = np.flatnonzero(kind == Kind.OUT_OF_MEMORY)
+    failures = failures[flags[failures] & ON_MPS == 0]
     requested = fields["end"][failures]
     keep = _add_memory(columns, fields, kind) if is_memory.any() else None
     _add_times(columns, fields, flags, raw, metadata)

@@ -86,33 +86,33 @@ def _on_one_line(
         return None, start, end
     if (int(end.max()) - int(start[0]) + 1) * count >= 2**62:
         start, end = np.split(np.unique(np.concatenate([start, end]), return_inverse=True)[1], 2)
-    order = _stable_order(track)
+    order = _stable_order(track).astype(np.int32)
     shift = track[order].astype(np.int64) * (int(end.max()) - int(start[0]) + 1) - start[0]
     return order, start[order] + shift, end[order] + shift
 
 
 def _stable_order(small: np.ndarray) -> np.ndarray:
     # NumPy radix-sorts 16-bit keys, which is many times faster.
-    return np.argsort(small.astype(np.min_scalar_type(small.max(initial=0))), kind="stable").astype(np.int32)
+    return np.argsort(small.astype(np.min_scalar_type(small.max(initial=0))), kind="stable")
 
 
 def _parents(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
     """Each row's parent or -1; None if two spans of a track overlap in part."""
     order, start, end = _on_one_line(track, start, duration)
-    depth = _depths(start, end)
-    # Ordered by depth, siblings are neighbours, and the first of them directly follows its parent.
-    follows_parent = np.zeros(len(start), bool)
-    follows_parent[1:] = depth[1:] > depth[:-1]
-    by_depth = _stable_order(depth)
-    parent, outermost = depth, np.count_nonzero(depth == 0)  # the depths have done their work
-    firsts = np.arange(len(start), dtype=np.int32)
-    firsts *= look_up(follows_parent, by_depth)
-    parent[by_depth] = look_up(by_depth, np.maximum.accumulate(firsts, out=firsts), out=firsts)
-    parent -= 1
-    parent[by_depth[:outermost]] = -1
+    parent = _depths(start, end)  # each block of depths is replaced by its parents
+    latest = np.full(parent.max(initial=0) + 1, -1, np.int32)  # for each depth, its last row's parent
+    depth_before = 0
     for first in range(0, len(start), BLOCK):
-        above = parent[first : first + BLOCK]
-        if ((end[first : first + BLOCK] > end.take(above)) & (above >= 0)).any():
+        block = parent[first : first + BLOCK]
+        # Ordered by depth, siblings are neighbours, and the first of them directly follows its parent.
+        by_depth = _stable_order(block)
+        depth, follows = block.take(by_depth), (np.diff(block, prepend=depth_before) > 0).take(by_depth)
+        depth_before = int(block[-1])
+        leaders = np.flatnonzero(follows | np.append(True, depth[1:] != depth[:-1]))
+        above = np.where(follows[leaders], by_depth[leaders] + (first - 1), latest[depth[leaders]])
+        latest[depth[leaders]] = above
+        block[by_depth] = np.repeat(above, np.diff(leaders, append=len(block)))
+        if ((end[first : first + BLOCK] > end.take(block)) & (block >= 0)).any():
             return None
     if order is not None:
         parent[order] = np.append(order, np.int32(-1))[parent]

@@ -1,6 +1,5 @@
 """Reads the bytes that the recorder wrote. csrc/recorder/layout.h defines them."""
 
-import enum
 import struct
 from typing import Any
 
@@ -15,7 +14,9 @@ NO_NUMBER = 2**32 - 1
 KIND_MASK, ON_MPS, OPEN, CUT = 0x0F, 0x10, 0x20, 0x40
 
 
-class Kind(enum.IntEnum):
+class Kind:
+    """Plain integers: NumPy compares an array with an enum ten times slower."""
+
     EMPTY = 0
     OP = 1
     BACKWARD_NODE = 2

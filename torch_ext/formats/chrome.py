@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from ..analysis.memory import histories
 from ..events import schema
-from ..events.columns import Text, group, has_any, nullable, numbers, put, text
+from ..events.columns import Text, group, has_any, numbers, put, text
 from ..events.metadata import Metadata
 from ..events.nesting import tracks
 from .files import PathLike, atomic_write
@@ -142,8 +142,6 @@ def _pieces(events: pa.Table, places: Text, streams: Text) -> list[Piece]:
     groups, examples = group(kind.codes, name.codes, instant.astype(np.int8))
     openings = [_opening(str(kind.at(row)), str(name.at(row)), instant[row]) for row in examples]
     fields = [field(key, events[c].chunk(0)) for c, key in NUMBER_ARGUMENTS.items() if has_any(events, c)]
-    if "step" in kind.values:
-        fields.append(field("step_num", nullable(numbers(events, "step"), kind.among("step"))))
     if has_any(events, "label"):
         fields.append(field("Label", _quoted(events["label"].chunk(0))))
     closings = _rendered(kind, lambda value: f'"kind":{encoded(value)}}}}}')
@@ -157,6 +155,10 @@ def _pieces(events: pa.Table, places: Text, streams: Text) -> list[Piece]:
 
 
 def _text_arguments(events: pa.Table, kind: Text) -> Iterator[Text]:
+    if len(steps := np.flatnonzero(kind.among("step"))):
+        codes = np.full(len(events), -1, np.int32)
+        codes[steps] = np.arange(len(steps))
+        yield Text(codes, [f'"step_num":{number},' for number in numbers(events, "step")[steps].tolist()])
     for column, key in TEXT_ARGUMENTS.items():
         yield _rendered(text(events, column), partial(_argument, key))
     for column, key in JSON_ARGUMENTS.items():
