@@ -126,6 +126,7 @@ def main(folder: Path) -> None:
         f"{theirs / ours:.1f} x (target: 4 x)"
     )
 
+    record_with_torch(trace, 5)  # short, so that whole copies overshoot the size by little
     lengthen(trace)
     show_load("a torch.profiler trace", trace)
     seconds, memory = measure("json.load(open(sys.argv[1]))", trace)
