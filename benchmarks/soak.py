@@ -1,6 +1,7 @@
 """Trains in a 64 MB ring, with all options on and a new annotation name each step. Memory must stay flat.
 
 Usage: soak.py [SECONDS], ten minutes by default. Linux only.
+Only anonymous memory counts: the system may take back the pages of a library, which would hide a leak.
 """
 
 import sys
@@ -17,11 +18,11 @@ if __name__ == "__main__":
     duration, step, samples = float(sys.argv[1]) if sys.argv[1:] else 600, op_bound_step(), []
     step()
     with torch_ext.profile(max_bytes=RING, **ALL_OPTIONS) as prof:
-        before, end = memory("VmRSS"), time.monotonic() + duration
+        before, end = memory("RssAnon"), time.monotonic() + duration
         while time.monotonic() < end:
             with torch_ext.annotate(f"step {len(samples)}"):
                 step()
-            samples.append(memory("VmRSS") - before)
+            samples.append(memory("RssAnon") - before)
     print(f"{len(samples):,} steps; {len(prof.events):,} events kept and {prof.dropped:,} dropped")
     show("most memory added to the process", max(samples) / 1e6, RING / 1e6, unit="MB")
     show("growth after the first tenth", (samples[-1] - samples[len(samples) // 10]) / 1e6, unit="MB")
