@@ -136,7 +136,12 @@ PyObject* self_of(PyFrameObject* frame) {
 #if PY_VERSION_HEX >= 0x030B0000
   PyObject* self = frame->f_frame->f_code->co_argcount ? frame->f_frame->localsplus[0] : nullptr;
 #else
-  PyObject* self = frame->f_code->co_argcount ? frame->f_localsplus[0] : nullptr;
+  const PyCodeObject* code = frame->f_code;
+  PyObject* self = code->co_argcount ? frame->f_localsplus[0] : nullptr;
+  // An argument that an inner function uses has moved to a cell, after the locals.
+  for (Py_ssize_t cell = 0; code->co_cell2arg && cell < PyTuple_GET_SIZE(code->co_cellvars); ++cell) {
+    if (code->co_cell2arg[cell] == 0) self = frame->f_localsplus[code->co_nlocals + cell];
+  }
 #endif
   return Py_XNewRef(self && PyCell_Check(self) ? PyCell_GET(self) : self);
 #endif

@@ -16,7 +16,8 @@ class Script:
     def __init__(self, words: Sequence[str], is_module: bool) -> None:
         """Sets up sys.path. Raises OSError or ValueError if there is no such script."""
         self._target, self._arguments, self._is_module = words[0], list(words[1:]), is_module
-        self._path = os.getcwd() if self._target == "." else os.path.join(os.getcwd(), self._target)
+        is_here = self._target == "." and sys.version_info >= (3, 11)  # 3.10 keeps the dot
+        self._path = os.getcwd() if is_here else os.path.join(os.getcwd(), self._target)
         self._source: bytes | None = None
         if is_module:
             self.name = self._target.rpartition(".")[2]
