@@ -1,5 +1,6 @@
 """Turns batches of decoded events into columns, so that no object is kept for an event."""
 
+import functools
 import json
 import re
 from collections import defaultdict
@@ -34,14 +35,7 @@ _NUMBERS = {
 _STRINGS = {**chrome.TEXT_ARGUMENTS, "stack": "Call stack", "label": "Label", "kind": "kind"}
 _JSON = {**chrome.JSON_ARGUMENTS, "concrete": "Concrete Inputs", "old_shapes": "Input dims"}
 
-_Arguments: Any = msgspec.defstruct(
-    "Arguments",
-    [(name, Any, None) for name in (*_NUMBERS, *_STRINGS, *chrome.FLAG_ARGUMENTS)]
-    + [(name, msgspec.Raw, msgspec.Raw(b"")) for name in _JSON],
-    rename=_NUMBERS | _STRINGS | _JSON | chrome.FLAG_ARGUMENTS,
-    gc=False,
-)
-_decode_arguments = msgspec.json.Decoder(list[_Arguments]).decode
+_KEYS = _NUMBERS | _STRINGS | _JSON | chrome.FLAG_ARGUMENTS
 _decode_floats = msgspec.json.Decoder(list[float]).decode
 _TIMED = frozenset("XBEiI")
 _DIGITS = re.compile("-?[0-9]{1,19}")
@@ -60,6 +54,16 @@ class Head(NamedTuple):
     tid: Any
 
 
+@functools.lru_cache(64)
+def _decoder(expected: frozenset[str]) -> Callable[[bytes], list[Any]]:
+    """For a list of events' arguments. It fails on any other of ours, so those need not be looked at."""
+    kinds: dict[str, Any] = dict.fromkeys(_KEYS, (Any, None))
+    kinds |= dict.fromkeys(_JSON, (msgspec.Raw, msgspec.Raw(b"")))
+    fields: list[Any] = [(name, *(kinds[name] if name in expected else (None, None))) for name in _KEYS]
+    arguments: Any = msgspec.defstruct("Arguments", fields, rename=_KEYS, gc=False)
+    return msgspec.json.Decoder(list[arguments]).decode
+
+
 def numbering(*first: Hashable) -> defaultdict[Any, int]:
     """A dictionary that gives each new key the next number."""
     return defaultdict(count(len(first)).__next__, zip(first, count()))
@@ -76,6 +80,7 @@ class Gathered:
         self.size = self.unreadable = 0
         self.threads: dict[tuple[Any, Any], dict[str, Any]] = {}  # the arguments that name a pid and tid
         self._heads = numbering()
+        self._arguments_repeat = True
         self._values = {name: numbering(None) for name in (*_STRINGS, "attributes")}
         self._values |= {name: numbering(b"") for name in _JSON}
         self._parts: dict[str, list[tuple[int, Any]]] = defaultdict(list)  # each with its first row
@@ -96,18 +101,31 @@ class Gathered:
         heads = _codes(self._heads, map(attrgetter(*Head._fields), events))
         for name, column in (("head", heads), ("start_ns", start), ("duration_ns", duration)):
             self._parts[name].append((self.size, column))
-        distinct = numbering()
-        rows = _codes(distinct, map(bytes, map(attrgetter("args"), events)))
-        self._add_arguments(list(distinct), rows)
+        texts = list(map(attrgetter("args"), events))
+        if self._arguments_repeat:
+            distinct = numbering()
+            rows, texts = _codes(distinct, map(bytes, texts)), list(distinct)
+        else:
+            rows = np.arange(len(texts))
+        self._add_arguments(texts, rows)
+        # torch numbers each event in its arguments, and then looking for repeats is time lost.
+        self._arguments_repeat = len(texts) < max(0.9 * len(rows), 100) or self.has("kind")
         self.size += len(events)
 
-    def _add_arguments(self, texts: list[bytes], rows: np.ndarray) -> None:
-        for text in texts:
-            if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+    def _add_arguments(self, texts: list[Any], rows: np.ndarray) -> None:
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        for text in map(bytes, compress(texts, (lengths > 2 * MAX_DEPTH).tolist())):
+            if text.count(b"[") + text.count(b"{") > MAX_DEPTH:
                 check_depth(text.decode())
-        arguments = _arguments(texts)
+        expected = frozenset(filter(self.has, _KEYS))
+        try:
+            arguments = _decoder(expected)(b"[%s]" % b",".join(texts))
+        except msgspec.DecodeError:
+            expected, arguments = frozenset(_KEYS), _arguments(texts)
 
         def field(name: str) -> list[Any] | None:
+            if name not in expected:
+                return None
             values = list(map(attrgetter(name), arguments))
             return values if (any(values) if name in _JSON else values.count(None) < len(values)) else None
 
@@ -122,7 +140,9 @@ class Gathered:
                 )
                 self._parts[name].append((self.size, _codes(self._values[name], keys)[rows]))
         if kinds := field("kind"):  # our own export, whose other arguments are attributes
-            found = (_attributes(text) if kind else None for text, kind in zip(texts, kinds, strict=True))
+            found = (
+                _attributes(bytes(text)) if kind else None for text, kind in zip(texts, kinds, strict=True)
+            )
             self._parts["attributes"].append((self.size, _codes(self._values["attributes"], found)[rows]))
 
     def heads(self) -> tuple[np.ndarray, list[Head]]:
@@ -148,13 +168,14 @@ class Gathered:
 
 
 def _arguments(texts: Sequence[bytes]) -> list[Any]:
+    decode = _decoder(frozenset(_KEYS))
     try:
-        return _decode_arguments(b"[%s]" % b",".join(texts))
+        return decode(b"[%s]" % b",".join(texts))
     except msgspec.DecodeError:
         if len(texts) > 1:
             half = len(texts) // 2
             return _arguments(texts[:half]) + _arguments(texts[half:])
-        return [_Arguments()]
+        return decode(b"[{}]")
 
 
 def _object(text: bytes) -> dict[str, Any]:
