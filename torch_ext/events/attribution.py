@@ -83,7 +83,7 @@ def _forward_ops(events: pa.Table, is_task: np.ndarray, tasks: np.ndarray) -> np
         found = (place >= 0) & (sequence[maker] >> 32 == sequence[nodes] >> 32)
         origin[np.searchsorted(tasks, parent[nodes[found]])] = maker[found]
     # A parameter's gradient is accumulated right after the node that computed it.
-    accumulates = name.take(tasks).among(f"{BACKWARD_PREFIX}: torch::autograd::AccumulateGrad")
+    accumulates = name.take(tasks).where(lambda value: value.endswith("AccumulateGrad"))
     order = np.argsort(numbers(events, "thread")[tasks], kind="stable")
     previous = np.maximum.accumulate(np.where(accumulates[order], 0, np.arange(len(tasks))))
     origin[order] = origin[order][previous]
