@@ -40,6 +40,13 @@ def op_bound_step() -> Work:
     return step
 
 
+def warm_step() -> Work:
+    """The op-bound step, after the first run, which makes the optimizer's state."""
+    step = op_bound_step()
+    step()
+    return step
+
+
 def tiny_adds(count: int = 2000) -> Work:
     x = torch.ones(4)
 

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from harness import warm_step
 
 import torch_ext
 import torch_ext.debug.profiler as xp
@@ -69,22 +70,7 @@ def report(what: str, figure: str, target: str, is_met: bool) -> None:
     print(f"{what}: {figure} (target: {target}) {'met' if is_met else 'MISSED'}", flush=True)
 
 
-def training_step() -> Callable[[], None]:
-    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 4)
-    optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.randn(4, 16, 64)
-
-    def step() -> None:
-        model(batch).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    step()
-    return step
-
-
-def recorded(step: Callable[[], None], events: int, **options: bool) -> torch_ext.Profile:
+def recorded(step: Callable[[], object], events: int, **options: bool) -> torch_ext.Profile:
     steps = steps_for(step, events, **options)
     with torch_ext.profile(**options) as profile:
         for _ in range(steps):
@@ -119,7 +105,7 @@ def annotations(folder: str) -> None:
 
 
 def idle(folder: str) -> None:
-    step = training_step()
+    step = warm_step()
 
     def cpu_seconds() -> float:
         step()
@@ -137,7 +123,7 @@ def idle(folder: str) -> None:
 
 
 def xspace(folder: str) -> None:
-    step = training_step()
+    step = warm_step()
     details = dict.fromkeys(("record_shapes", "profile_memory", "with_stack"), True)
     for name, options in (("defaults", {}), ("shapes, memory and stacks", details)):
         profile = recorded(step, EVENTS, **options)
@@ -155,7 +141,7 @@ def xspace(folder: str) -> None:
 
 
 def stall(folder: str) -> None:
-    step = training_step()
+    step = warm_step()
     value = torch.ones(1)
     for level in (2, 3):
         steps = steps_for(step, EVENTS, profile_memory=level == 3)
@@ -179,7 +165,7 @@ def stall(folder: str) -> None:
 
 
 def soak(folder: str) -> None:
-    step = training_step()
+    step = warm_step()
     source = "import sys, torch_ext.debug.profiler as xp\nfor n in range(int(sys.argv[3])): "
     source += "xp.trace(*sys.argv[1:3], 20, host_tracer_level=1 + n % 3, interval_s=0)"
     sizes = []
@@ -215,7 +201,7 @@ def exiting(folder: str) -> None:
 
 
 def ranks(folder: str) -> None:
-    profile = recorded(training_step(), 40_000)
+    profile = recorded(warm_step(), 40_000)
     for rank in range(256):
         metadata = dataclasses.replace(profile._metadata, rank=rank, world_size=256, pid=rank)
         torch_ext.Profile._of(profile.events, metadata).save(f"{folder}/{rank}.parquet")
@@ -229,14 +215,13 @@ def ranks(folder: str) -> None:
     report("Peak memory for the table of 256 ranks", figure, "about 1 x, within 1.5", every <= 1.5 * one)
 
 
-def steps_for(step: Callable[[], None], events: int, **options: bool) -> int:
+def steps_for(step: Callable[[], object], events: int, **options: bool) -> int:
     with torch_ext.profile(**options) as profile:
         step()
     return -(-events // len(profile.events))
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     benchmarks = {each.__name__: each for each in (annotations, idle, soak, xspace, stall, exiting, ranks)}
     for chosen in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:

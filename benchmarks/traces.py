@@ -4,7 +4,6 @@ Run: python benchmarks/traces.py
 """
 
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -17,10 +16,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+from harness import warm_step
 
 import torch_ext
 
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 TRACE_BYTES = 300_000_000
 MILLION = 1_000_000
 
@@ -38,23 +37,9 @@ print(json.dumps([seconds, peak]))
 """
 
 
-def training_step() -> Callable[[], None]:
-    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 4)
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(4, 16, 64)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        model(batch).sum().backward()
-        optimizer.step()
-
-    step()
-    return step
-
-
 def record_with_torch(path: Path, steps: int, **options: bool) -> float:
     """Gives the seconds that torch.profiler's export took."""
-    step = training_step()
+    step = warm_step()
     with torch.profiler.profile(**options) as profiler:
         for _ in range(steps):
             step()
@@ -113,7 +98,6 @@ def repeated(profile: torch_ext.Profile, events: int) -> torch_ext.Profile:
 
 
 def main(folder: Path) -> None:
-    torch.set_num_threads(1)
     trace, export, page = folder / "trace.json", folder / "export.json", folder / "page.html"
 
     theirs = record_with_torch(trace, 50)

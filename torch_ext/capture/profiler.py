@@ -128,7 +128,7 @@ class profile(Profile):
         with self._lock:
             if self._started_in is not None or is_busy():
                 raise BusyError("Only one profile may be run at a time.")
-            self._action = _checked(ProfilerAction.RECORD if self._schedule is None else self._schedule(0))
+            self._action = _checked(self._action_in(0))
             if self._action in _RECORDS:
                 self._recording = Recording(self._options)
             self._unread = self._unplaced = None
@@ -212,9 +212,10 @@ class profile(Profile):
         if self._recording is not None:
             self._recording.mark_step(self.step_num)
         self.step_num += 1
-        self._act(
-            ProfilerAction.RECORD if self._schedule is None else self._schedule(self.step_num), in_optimizer
-        )
+        self._act(self._action_in(self.step_num), in_optimizer)
+
+    def _action_in(self, step: int) -> object:
+        return ProfilerAction.RECORD if self._schedule is None else self._schedule(step)
 
     def _act(self, action: object, in_optimizer: bool = False) -> None:
         ended, self._action = self._action, _checked(action)

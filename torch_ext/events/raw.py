@@ -41,7 +41,6 @@ CHUNK_BYTES = SLOTS * RECORD.itemsize
 _CHUNK = np.dtype(
     {"names": ["use", "count", "serial"], "formats": ["<u4", "<u4", "<u8"], "itemsize": CHUNK_BYTES}
 )
-_COUNTING = np.arange(SLOTS)
 _LOG, _STACK, _NAMES = 1, 2, 3
 _HEADER = struct.Struct("<8sIIqqqdQqQiI")
 _LONGEST_NS = 2**58
@@ -119,7 +118,7 @@ class Raw:
         places[: len(still_open)], ticks[: len(still_open)] = still_open, start[still_open]
         row = len(still_open)
         for first, count in zip((logs * SLOTS + 1).tolist(), counts.tolist(), strict=True):
-            np.add(_COUNTING[:count], first, out=places[row : row + count])
+            places[row : row + count] = np.arange(first, first + count)
             ticks[row : row + count] = start[first : first + count]
             row += count
         order = _stable_order(ticks)
