@@ -1,6 +1,5 @@
 """The client's side of one connection: blocking gRPC calls, one at a time."""
 
-import socket
 from urllib.parse import unquote
 
 import h2.connection
@@ -21,7 +20,7 @@ class Channel:
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self._socket = sockets.connected(socket.create_connection((host, port), timeout_s))
+        self._socket = sockets.connect(host, port, timeout_s)
         self._greeting = b""
         self._http = h2.connection.H2Connection()
         self._http.initiate_connection()
@@ -45,8 +44,7 @@ class Channel:
         sockets.hang_up(self._socket)
 
     def close(self) -> None:
-        self.hang_up()
-        self._socket.close()
+        sockets.close(self._socket)
 
     def _call(self, method: str, message: bytes) -> memoryview:
         stream = self._http.get_next_available_stream_id()

@@ -28,9 +28,9 @@ class _Peer:
 
 class Listener:
     def __init__(self, host: str, port: int) -> None:
-        self._socket = sockets.owned(_listen(host, port))
+        self._socket = sockets.listen(host, port)
         self.port: int = self._socket.getsockname()[1]
-        self._bell, self._ringer = map(sockets.owned, socket.socketpair())
+        self._bell, self._ringer = sockets.pair()
         for sock in (self._socket, self._bell, self._ringer):
             sock.setblocking(False)
         self._posted: deque[Callable[[], None]] = deque()
@@ -65,9 +65,8 @@ class Listener:
         finally:
             for sock in list(self._peers):
                 self._close(sock)
-            sockets.hang_up(self._socket)
             for sock in (self._socket, self._bell, self._ringer):
-                sock.close()
+                sockets.close(sock)
 
     def _turn(self) -> None:
         with selectors.PollSelector() as selector:  # unlike epoll's, its state is not shared with forks
@@ -111,7 +110,7 @@ class Listener:
 
     def _accept(self) -> None:
         try:
-            sock = sockets.connected(self._socket.accept()[0])
+            sock = sockets.accept(self._socket)
         except OSError:  # out of file descriptors, perhaps, and then the socket stays readable
             return time.sleep(0.05)
         sock.setblocking(False)
@@ -124,14 +123,4 @@ class Listener:
 
     def _close(self, sock: socket.socket) -> None:
         self._peers.pop(sock).connection.close()
-        sockets.hang_up(sock)
-        sock.close()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    # One address only: falling back from IPv4 to IPv6 would hide that the port is taken.
-    found = socket.getaddrinfo(
-        host.strip("[]") or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-    )
-    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    return socket.create_server(address[:2], family=family)
+        sockets.close(sock)

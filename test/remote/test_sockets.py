@@ -1,0 +1,87 @@
+import socket
+
+import pytest
+from remote.jobs import free_ports, run_script
+
+from torch_ext.remote import sockets
+
+
+def test_a_fork_at_the_worst_moment_inherits_no_socket(tmp_path):
+    """Another thread forks right after each socket is made, and in the middle of each close."""
+    source = """
+        import os, socket, stat, threading
+        from torch_ext.remote.channel import Channel
+        from torch_ext.remote.server import Server
+
+        def open_sockets():
+            paths = [f"/dev/fd/{name}" for name in os.listdir("/dev/fd")]
+            return sum(os.path.exists(path) and stat.S_ISSOCK(os.stat(path).st_mode) for path in paths)
+
+        def fork():
+            if not (child := os.fork()):
+                os._exit(open_sockets() - at_first)
+            inherited.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+        def let_another_thread_fork():
+            if os.getpid() == parent:
+                threads.append(thread := threading.Thread(target=fork))
+                thread.start()
+                thread.join(0.02)
+
+        def slow_init(sock, *args, init=socket.socket.__init__, **kwargs):
+            init(sock, *args, **kwargs)
+            let_another_thread_fork()
+
+        def slow_close(sock):
+            descriptor = sock.detach()  # Python too forgets the descriptor before it closes it
+            if descriptor >= 0:
+                let_another_thread_fork()
+                os.close(descriptor)
+
+        parent, at_first, inherited, threads = os.getpid(), open_sockets(), [], []
+        socket.socket.__init__, socket.socket.close = slow_init, slow_close
+        with Server(0) as server:
+            channel = Channel("127.0.0.1", server.port, 60)
+            channel.call("Terminate", b"", 60)
+            channel.close()
+        for thread in threads:
+            thread.join()
+        print(*inherited)
+    """
+    # The listener, its pair for waking, and the two ends of a connection, each made and closed.
+    assert run_script(tmp_path, source).stdout.split() == ["0"] * 10
+
+
+def test_a_fork_goes_ahead_when_a_socket_is_stuck(tmp_path):
+    source = """
+        import os, socket, threading
+        from torch_ext.remote import sockets
+
+        def stuck(sock):
+            inside.set()
+            threading.Event().wait()
+
+        inside = threading.Event()
+        socket.socket.accept = stuck
+        threading.Thread(target=sockets.accept, args=[socket.socket()], daemon=True).start()
+        inside.wait()
+        if not (child := os.fork()):
+            os._exit(len(sockets.pair()))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    done = run_script(tmp_path, source)
+    assert done.stdout == "2\n" and "Exception ignored" not in done.stderr
+
+
+def test_each_address_of_a_name_is_tried(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        refusing, listening = (
+            socket.getaddrinfo("127.0.0.1", port, type=socket.SOCK_STREAM)
+            for port in (free_ports(), server.getsockname()[1])
+        )
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: refusing + listening)
+        with sockets.connect("trainer", 9012, 60) as sock:
+            assert sock.getpeername() == server.getsockname()
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: refusing)
+        with pytest.raises(ConnectionRefusedError):
+            sockets.connect("trainer", 9012, 60)
