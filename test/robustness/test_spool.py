@@ -1,5 +1,8 @@
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -106,6 +109,27 @@ def test_an_unwritable_path_is_reported_and_the_capture_goes_on(tmp_path, path):
     ):
         torch.ones(1)
     assert "aten::ones" in prof.table() and "Cannot spool" in prof.table()
+
+
+def test_a_spool_is_busy_while_its_job_lives_and_not_while_only_a_worker_does(tmp_path):
+    source = """
+        import os, sys, torch_ext
+        torch_ext.profile(spool=sys.argv[1]).start()
+        if not os.fork():
+            print(flush=True)
+        sys.stdin.read()
+    """
+    path = tmp_path / "run.spool"
+    command = [sys.executable, "-c", textwrap.dedent(source), path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline()
+        with pytest.warns(RuntimeWarning, match="Another process is spooling"), torch_ext.profile(spool=path):
+            pass
+        job.kill()
+        job.wait()
+        with torch_ext.profile(spool=path):
+            torch.empty(1)
+    assert values(torch_ext.load(path), "name") == ["aten::empty"]
 
 
 def test_ranks_spool_to_files_of_their_own(tmp_path, monkeypatch):

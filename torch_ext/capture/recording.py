@@ -111,15 +111,12 @@ class Recording:
         try:
             if (metadata.world_size or 1) > 1 and f"rank{metadata.rank}" not in path.name.replace("-", ""):
                 path = path.with_name(f"{path.stem}.rank{metadata.rank}{path.suffix}")
-            descriptor = spool.create_spool(path)
+            return spool.create_spool(path, until=self._undo)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             self.problems.append(f"Cannot spool to {path} ({cause}). The capture goes on in memory only.")
             warn_user(self.problems[-1])
             return -1
-        owner = os.getpid()
-        self._undo.callback(lambda: spool.release_spool(descriptor) if os.getpid() == owner else None)
-        return descriptor
 
     @property
     def is_on(self) -> bool:

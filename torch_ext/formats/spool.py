@@ -1,5 +1,6 @@
 """The spool: a capture's own memory, mapped to a file so that it outlives the process."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -15,8 +16,8 @@ from .files import PathLike
 MAGIC = raw.MAGIC
 
 
-def create_spool(path: PathLike) -> int:
-    """An empty file at ``path``, open and locked.
+def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
+    """An empty file at ``path``, open and locked until the stack closes, as it must in a forked child too.
 
     An old one is replaced and not truncated, since that would kill any process that still maps it.
     """
@@ -31,20 +32,24 @@ def create_spool(path: PathLike) -> int:
                 raise OSError(errno.EBUSY, "Another process is spooling to it", target) from None
     temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.tmp")
     descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    until.callback(os.close, descriptor)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Opened apart: a lock on the mapped descriptor would live on in a worker that outlives a killed job.
+        lock = os.open(temporary, os.O_RDWR)
+        until.callback(_release, lock, os.getpid())
+        fcntl.flock(lock, fcntl.LOCK_EX)
         os.replace(temporary, target)
     except BaseException:
-        os.close(descriptor)
         os.unlink(temporary)
         raise
     return descriptor
 
 
-def release_spool(descriptor: int) -> None:
-    # Unlocked by name: a forked child shares the lock, and may keep its copy of the descriptor for long.
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+def _release(lock: int, owner: int) -> None:
+    if os.getpid() == owner:  # a child shares the lock, and may not have closed its copy yet
+        with contextlib.suppress(OSError):  # the file system had no lock to give
+            fcntl.flock(lock, fcntl.LOCK_UN)
+    os.close(lock)
 
 
 def read_spool(path: PathLike) -> tuple[pa.Table, Metadata]:
