@@ -1,8 +1,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <future>
-
 #include "emulator/dispatch/registration.h"
 #include "emulator/kernels/storage.h"
 #include "emulator/runtime/autograd_thread.h"
@@ -27,15 +25,10 @@ void with_short_errors(Action action) {
   }
 }
 
-// Waits until the thread has had the GIL. One that first asks for it while Python exits aborts the process.
 void start_autograd_thread_and_wait() {
-  auto has_gil = std::make_shared<std::promise<void>>();
-  const bool started = start_autograd_thread([has_gil] {
-    PyGILState_Ensure();  // autograd releases it
-    has_gil->set_value();
-  });
+  start_autograd_thread();
   py::gil_scoped_release release;
-  if (started) has_gil->get_future().wait();
+  wait_for_autograd_thread();
 }
 
 void start(std::vector<std::string> dense, std::vector<std::string> sparse,

@@ -135,6 +135,36 @@ def test_workers_by_fork_and_by_spawn(run_python):
     assert run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1")).stdout == "44.0\n44.0\n[1.0, 1.0]\n"
 
 
+SLOW_THREADS = """
+#include <dlfcn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+extern "C" int pthread_create(void* thread, void* attributes, void* run, void* argument) noexcept {
+  if (syscall(SYS_gettid) != getpid()) usleep(200000);
+  return ((decltype(&pthread_create))dlsym(RTLD_NEXT, "pthread_create"))(thread, attributes, run, argument);
+}
+"""
+
+
+def test_a_worker_can_set_its_thread_count_at_once(run_python, tmp_path):
+    # Autograd's thread rebuilds torch's thread pool as it starts in the child. Here that takes long.
+    library = tmp_path / "slow.so"
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, "-ldl"]
+    subprocess.run(command, input=SLOW_THREADS, text=True, check=True)
+    script = """
+        import os, time, torch
+        torch.set_num_threads(2)
+        torch.get_num_threads()  # as any job has by now; else the child rebuilds the pool in this call
+        if (child := os.fork()) == 0:
+            time.sleep(0.02)
+            torch.set_num_threads(1)
+            os._exit(10 + torch.get_num_threads())
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    done = run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1", LD_PRELOAD=str(library)))
+    assert done.stdout == "11\n", done.stderr
+
+
 CUDA_HOOKS = """
 #include <ATen/detail/CUDAHooksInterface.h>
 struct Built : at::CUDAHooksInterface {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <chrono>
 #include <thread>
 
 namespace torch_ext::emulator {
@@ -15,18 +16,19 @@ struct EngineAccess : Engine {
 };
 
 thread_local bool started_here = false;
+std::weak_ptr<torch::autograd::ReadyQueue> starting_queue;
 
 }  // namespace
 
-bool start_autograd_thread(std::function<void()> prepare) {
+void start_autograd_thread() {
   Engine& engine = Engine::get_default_engine();
   engine.initialize_device_threads_pool();
   auto& queues = EngineAccess::queues_of(engine);
-  if (!queues.empty()) return false;
+  if (!queues.empty()) return;
   queues.push_back(std::make_shared<torch::autograd::ReadyQueue>());
-  std::thread([&engine, queue = queues.front(), prepare = std::move(prepare)] {
+  starting_queue = queues.front();
+  std::thread([&engine, queue = queues.front()] {
     started_here = true;
-    prepare();
     engine.thread_init(0, queue);
   }).detach();
   // A forked child has no such thread. It must neither wait for it, nor touch a queue that it may have
@@ -36,7 +38,15 @@ bool start_autograd_thread(std::function<void()> prepare) {
     inherited->release_workers();
     new std::vector(std::exchange(EngineAccess::queues_of(*inherited), {}));
   });
-  return true;
+}
+
+void wait_for_autograd_thread() {
+  // Autograd gives no signal. But the thread's last step is to become the queue's third owner, after the
+  // engine and our closure. The deadline is for a torch that does otherwise.
+  using namespace std::chrono;
+  const auto queue = std::exchange(starting_queue, {});
+  const auto deadline = steady_clock::now() + 10s;
+  while (queue.use_count() == 2 && steady_clock::now() < deadline) std::this_thread::sleep_for(50us);
 }
 
 bool is_autograd_thread() {

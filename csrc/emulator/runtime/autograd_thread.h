@@ -1,16 +1,18 @@
 #pragma once
 
-#include <functional>
-
 namespace torch_ext::emulator {
 
 // Gives autograd the queue and thread on which it runs the device's backward ops. Must precede the device
-// guard's registration. The new thread calls `prepare` first; returns false if autograd had a thread already.
+// guard's registration, and be followed by a wait for the thread. Does nothing if autograd has a thread
+// already.
 //
 // Autograd would make them itself, but only at the process's first backward(), so the device could not start
 // after one. It would also refuse backward() in any process forked from then on, even on the CPU, and Linux
 // forks its workers where macOS spawns them.
-bool start_autograd_thread(std::function<void()> prepare);
+void start_autograd_thread();
+// Call without the GIL. A starting thread takes the GIL, which aborts a process that is exiting. It also sets
+// torch's thread count, which in a forked child rebuilds a pool that is null for other threads meanwhile.
+void wait_for_autograd_thread();
 bool is_autograd_thread();
 
 constexpr int kNoBackwardPass = -1;
