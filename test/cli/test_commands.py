@@ -180,12 +180,10 @@ def test_a_terminal_gets_progress_and_emphasis(tmp_path, saved, no_color):
 
 
 def test_capture_shows_a_live_job_and_names_a_dead_one(cli):
-    with socket.socket() as dead, socket.socket() as spare:
-        for each in (dead, spare):
-            each.bind(("127.0.0.1", 0))
-        port, dead_address = spare.getsockname()[1], f"127.0.0.1:{dead.getsockname()[1]}"
-        spare.close()
-        server, done = profiler.start_server(port), threading.Event()
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        server, done = profiler.start_server(0), threading.Event()
+        port, dead_address = server.port, f"127.0.0.1:{dead.getsockname()[1]}"
 
         def job():
             while not done.wait(0.005):

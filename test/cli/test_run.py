@@ -5,6 +5,7 @@ import signal
 import socket
 
 import pytest
+from remote.jobs import free_ports
 
 import torch_ext
 
@@ -162,9 +163,7 @@ def test_torchrun_gives_a_file_for_each_rank(python, tmp_path):
         dist.barrier()
         dist.destroy_process_group()
     """
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+    port = free_ports()
     launch = (
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
     )

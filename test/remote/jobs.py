@@ -16,6 +16,10 @@ import torch_ext.debug.profiler as xp
 from torch_ext.remote import listener, protocol
 from torch_ext.remote.server import Server
 
+# Below the range from which the system picks a port for any other socket, and apart for each test process.
+_FIRST_PORT = 10_000 + os.getpid() % 100 * 200
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 200))
+
 
 @contextlib.contextmanager
 def training(device="cpu"):
@@ -67,13 +71,14 @@ def address(server):
 
 
 def free_ports(count=1):
-    """The first of some ports in a row that nothing listens on."""
+    """The first of some ports in a row that nothing listens on, and that no other test will be given."""
     while True:
-        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as stack:
-            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
+        ports = list(itertools.islice(_PORTS, count))
+        assert len(ports) == count, "no port is left"
+        with contextlib.suppress(OSError):
+            for port in ports:
+                socket.create_server(("127.0.0.1", port)).close()
+            return ports[0]
 
 
 def stand_in(monkeypatch, answer, port=0):
