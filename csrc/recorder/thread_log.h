@@ -43,10 +43,13 @@ class ThreadLog {
     if (!top_ || top_->end != token || !room_ || depth_ % kRecordsPerChunk == 1) [[unlikely]] {
       return end_anywhere(token, now) || frozen_;
     }
+    // The log's memory is cold, so it is only written here, never read, and fetched ahead.
+    const uint32_t tag = top_->tag & ~kOpen;
     Record& finished = next_record();
     finished = *top_;
     finished.end = now;
-    finished.tag &= ~kOpen;
+    finished.tag = tag;
+    __builtin_prefetch(&finished + kPrefetchedRecords, 1);
     publish();
     top_->tag = kEmpty;
     --top_;
@@ -66,6 +69,8 @@ class ThreadLog {
   NameId module = kNoName;  // the module being called
 
  private:
+  static constexpr int kPrefetchedRecords = 4;
+
   Record& slot(uint32_t depth) { return pages_[depth / kRecordsPerChunk]->records[depth % kRecordsPerChunk]; }
   Record& next_record() { return chunk_->records[kRecordsPerChunk - room_]; }
   void publish() { chunk_->count.store(kRecordsPerChunk - --room_, std::memory_order_release); }
