@@ -68,6 +68,8 @@ def added(title: str, work: Work, profilers: dict, rounds: int) -> dict[str, np.
 
 
 def step() -> None:
+    """Two steps a run: a spool grows once in two, and the best of single steps would leave that out."""
+    work = op_bound_step()
     with tempfile.TemporaryDirectory() as folder:
         more = {
             "torch_ext, spooling": functools.partial(torch_ext.profile, spool=f"{folder}/spool"),
@@ -75,7 +77,7 @@ def step() -> None:
             "torch_ext, all options": functools.partial(torch_ext.profile, **ALL_OPTIONS),
             "torch.profiler, all options": functools.partial(torch_profiler, **ALL_OPTIONS),
         }
-        cost = added("The op-bound step", op_bound_step(), DEFAULTS | more, 150)
+        cost = added("The op-bound step, twice", lambda: (work(), work()), DEFAULTS | more, 200)
     ours = cost["torch_ext"]
     show("  defaults, against the floor", ratio(ours, cost["floor"]), 1.3)
     show("  defaults, against torch.profiler", ratio(ours, cost["torch.profiler"]), 0.55)

@@ -48,7 +48,9 @@ Mapping::~Mapping() {
 }
 
 void Mapping::prepare(size_t end) {
+  if (end <= prepared_) return;
   while (fd_ >= 0 && spooled_ < end) extend_spool();
+  end = std::max(end, spooled_);  // a whole segment, since a file system charges much for each call
 #ifdef MADV_POPULATE_WRITE
   // One call is cheaper than a fault a page. If it fails, the faults do the work.
   madvise(data_ + prepared_, end - prepared_, MADV_POPULATE_WRITE);
@@ -63,9 +65,10 @@ void Mapping::trim() {
 
 void Mapping::extend_spool() {
   // Writing real bytes reserves the blocks: a full disk is an error here, not a SIGBUS later.
-  static const char zeros[kChunkBytes] = {};
+  // One large write lets the kernel use large page-cache entries, which halves this and the mapping's cost.
+  static char zeros[kSegmentBytes];  // not const, which would store it in the library
   for (size_t done = 0; done < kSegmentBytes;) {
-    const ssize_t count = pwrite(fd_, zeros, std::min(sizeof zeros, kSegmentBytes - done), spooled_ + done);
+    const ssize_t count = pwrite(fd_, zeros, kSegmentBytes - done, spooled_ + done);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) {
       spool_errno_ = count < 0 ? errno : ENOSPC;
