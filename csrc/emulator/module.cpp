@@ -68,6 +68,7 @@ PYBIND11_MODULE(_emulator, m) {
   m.def("obstacle", &obstacle_to_hooks);
   m.def("start", &start);
   m.def("start_autograd_thread", &start_autograd_thread_and_wait);
+  m.def("prepare_for_exit", [] { park_autograd_thread_if_ended([] { return !Py_IsInitialized(); }); });
   m.def("set_memory_size", &set_memory_size);
   m.def("set_watermarks", [](double high, double low) {
     set_high_watermark(high);

@@ -135,6 +135,13 @@ def test_workers_by_fork_and_by_spawn(run_python):
     assert run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1")).stdout == "44.0\n44.0\n[1.0, 1.0]\n"
 
 
+def emulated_with_preload(source, folder):
+    library = folder / "preload.so"
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, "-ldl"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return environment(TORCH_EXT_EMULATE_MPS="1", LD_PRELOAD=str(library))
+
+
 SLOW_THREADS = """
 #include <dlfcn.h>
 #include <sys/syscall.h>
@@ -148,9 +155,6 @@ extern "C" int pthread_create(void* thread, void* attributes, void* run, void* a
 
 def test_a_worker_can_set_its_thread_count_at_once(run_python, tmp_path):
     # Autograd's thread rebuilds torch's thread pool as it starts in the child. Here that takes long.
-    library = tmp_path / "slow.so"
-    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, "-ldl"]
-    subprocess.run(command, input=SLOW_THREADS, text=True, check=True)
     script = """
         import os, time, torch
         torch.set_num_threads(2)
@@ -161,8 +165,47 @@ def test_a_worker_can_set_its_thread_count_at_once(run_python, tmp_path):
             os._exit(10 + torch.get_num_threads())
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
-    done = run_python(script, **environment(TORCH_EXT_EMULATE_MPS="1", LD_PRELOAD=str(library)))
+    done = run_python(script, **emulated_with_preload(SLOW_THREADS, tmp_path))
     assert done.stdout == "11\n", done.stderr
+
+
+LATE_AFTER_WAKING = """
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+static bool late() { return getenv("LATE") && gettid() != getpid(); }
+void notify_one(pthread_cond_t*) asm("_ZNSt18condition_variable10notify_oneEv");
+void notify_one(pthread_cond_t* condition) {
+  pthread_cond_signal(condition);
+  if (late()) usleep(50000);
+}
+extern "C" int Py_IsInitialized();
+extern "C" void PyEval_AcquireThread(void* state) {
+  while (late() && Py_IsInitialized()) usleep(1000);
+  ((decltype(&PyEval_AcquireThread))dlsym(RTLD_NEXT, "PyEval_AcquireThread"))(state);
+}
+"""
+
+
+def test_an_exit_right_after_backward_is_clean(run_python, tmp_path):
+    # Autograd's thread wakes the caller and then frees the pass. Here Python exits as it asks for the GIL.
+    script = """
+        import os, sys, time, torch
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        sys.slow_exit = SlowExit()
+        x = torch.ones(2, device="mps", requires_grad=True)
+        x.register_post_accumulate_grad_hook(lambda _: os.putenv("LATE", "1"))
+        x.sum().backward()
+        time.sleep(0.2)
+        print(x.grad.tolist())
+    """
+    done = run_python(script, **emulated_with_preload(LATE_AFTER_WAKING, tmp_path))
+    assert done.stdout == "[1.0, 1.0]\n", done.stderr
 
 
 CUDA_HOOKS = """

@@ -1,5 +1,6 @@
 """Switches the device on, where that is possible and wanted."""
 
+import atexit
 import os
 import sys
 import threading
@@ -113,6 +114,7 @@ def _start() -> bool:
     native.set_macos_version(*settings.DEFAULT_MACOS_VERSION)
     native.start(*(table[key] for key in op_table.KEYS), falls_back, reports)
     os.register_at_fork(after_in_child=native.start_autograd_thread)
+    atexit.register(native.prepare_for_exit)
     patches.apply(native)
     if _early_seed is not None and _early_seed[1] == torch.initial_seed():
         torch.mps.manual_seed(_early_seed[0])

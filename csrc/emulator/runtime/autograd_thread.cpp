@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <chrono>
+#include <exception>
 #include <thread>
 
 namespace torch_ext::emulator {
@@ -47,6 +48,16 @@ void wait_for_autograd_thread() {
   const auto queue = std::exchange(starting_queue, {});
   const auto deadline = steady_clock::now() + 10s;
   while (queue.use_count() == 2 && steady_clock::now() < deadline) std::this_thread::sleep_for(50us);
+}
+
+void park_autograd_thread_if_ended(bool (*is_exiting)()) {
+  static const auto exiting = is_exiting;
+  static Engine* const engine = &Engine::get_default_engine();
+  static const std::terminate_handler otherwise = std::set_terminate([] {
+    if (!started_here || !exiting()) return otherwise();
+    engine->release_workers();  // or the exit would wait ten seconds for this thread
+    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+  });
 }
 
 bool is_autograd_thread() {

@@ -13,6 +13,9 @@ void start_autograd_thread();
 // Call without the GIL. A starting thread takes the GIL, which aborts a process that is exiting. It also sets
 // torch's thread count, which in a forked child rebuilds a pool that is null for other threads meanwhile.
 void wait_for_autograd_thread();
+// Call as the process begins to exit. After backward() has returned, the thread may still need the GIL to
+// free the pass. An exiting Python ends such a thread, and ending it inside a destructor aborts the process.
+void park_autograd_thread_if_ended(bool (*is_exiting)());
 bool is_autograd_thread();
 
 constexpr int kNoBackwardPass = -1;
