@@ -102,7 +102,7 @@ PYBIND11_MODULE(_recorder, module) {
   });
   module.def("watch_module_class", [](const py::type& type) { watch_module_class(as_type(type)); });
   module.def("self_of", self_of_frame);
-  module.def("ticks", clock::ticks);
+  module.def("ticks", [] { return clock::ticks(); });
   module.def("clock_source", clock::source);
   module.def("use_fake_clock", clock::use_fake);
 }

@@ -40,26 +40,25 @@ inline bool any_on_mps(Values values) {
   return false;
 }
 
+// Whether its integer and boolean arguments are kept. Shapes decide the FLOPs of every other op.
+inline bool has_settings(std::string_view op) {
+  return (op.ends_with("convolution") || op.ends_with("_backward") || op.ends_with("_overrideable")) &&
+         (op.find("convolution") != op.npos || op.ends_with("linear_backward"));
+}
+
 // What is kept of one call. It is hashed on every call, and written out only on first sight.
 class Detail {
  public:
-  Detail(std::string_view op, Values values, bool with_shapes, bool is_on_mps)
-      : values_(values),
-        with_shapes_(with_shapes),
-        // Shapes decide the FLOPs of every other op.
-        with_settings_(
-            with_shapes &&
-            (op.ends_with("convolution") || op.ends_with("_backward") || op.ends_with("_overrideable")) &&
-            (op.find("convolution") != op.npos || op.ends_with("linear_backward"))) {
-    if (is_on_mps && op == "aten::copy_" && values.size() == 3 && values[0].isTensor() &&
-        values[1].isTensor()) {
+  Detail(Values values, bool with_shapes, bool with_settings, bool is_mps_copy)
+      : values_(values), with_shapes_(with_shapes), with_settings_(with_settings) {
+    if (is_mps_copy && values.size() == 3 && values[0].isTensor() && values[1].isTensor()) {
       const bool to_device = on_mps(values[0].toTensor());
       if (to_device != on_mps(values[1].toTensor())) copy_ = to_device ? "to_device" : "to_host";
       non_blocking_ = values[2].isBool() && values[2].toBool();
     }
   }
 
-  bool empty() const { return !copy_ && (!with_shapes_ || values_.empty()); }
+  bool empty() const { return !copy_ && !with_shapes_; }
 
   Hash hash() const {
     Hash hash;

@@ -38,8 +38,7 @@ PyObject* entry_of(PyObject* module) {
 
 class ModuleSpan {
  public:
-  ModuleSpan(std::string_view path, bool is_script)
-      : outer_script_(exchange_script_path(is_script ? path.data() : nullptr)) {
+  ModuleSpan(std::string_view path, bool is_script) {
     Writer writer;
     if (!writer) return;
     const NameId name = writer.names().intern(path, Priority::kHigh);
@@ -47,20 +46,21 @@ class ModuleSpan {
     const uint32_t next_node = at::sequence_number::peek();
     serial_ = writer.serial();
     outer_ = std::exchange(writer.log().module, name);
+    outer_script_ = std::exchange(writer.log().script_path, is_script ? path.data() : nullptr);
     writer.log().begin({.name = name, .module = name, .tag = kModule, .number = next_node},
                        reinterpret_cast<uintptr_t>(this));
   }
 
   ~ModuleSpan() {
-    exchange_script_path(outer_script_);
     Writer writer;
     if (!writer || writer.serial() != serial_) return;
     writer.log().module = outer_;
-    writer.log().end(reinterpret_cast<uintptr_t>(this), clock::ticks());
+    writer.log().script_path = outer_script_;
+    writer.log().end(reinterpret_cast<uintptr_t>(this), writer.log().now());
   }
 
  private:
-  const char* outer_script_;
+  const char* outer_script_ = nullptr;
   uint64_t serial_ = 0;
   NameId outer_ = kNoName;
 };

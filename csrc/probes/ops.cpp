@@ -19,9 +19,6 @@ std::atomic<Probes> settings;
 static_assert(sizeof(Probes) == 8, "so that it is read without a lock");
 at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
 
-std::atomic<int> threads_in_script{0};  // spares all other ops a thread-local look-up
-thread_local const char* script_path = nullptr;
-
 // The outermost mps op that this thread is in.
 thread_local struct {
   const at::RecordFunction* op;
@@ -34,8 +31,7 @@ Token token_of(const at::RecordFunction& op) {
 }
 
 // The interpreter's frames look like "TOP(Net)::forward", "fc(Linear)::forward" and "SELF(Linear)::helper".
-[[gnu::noinline]] NameId module_in_script(NameTable& names, NameId otherwise) {
-  if (!script_path) return otherwise;
+[[gnu::noinline]] NameId module_in_script(const char* script_path, NameTable& names, NameId otherwise) {
   const std::vector<std::string> frames = torch::jit::currentModuleHierarchy();
   if (frames.empty()) return otherwise;
   std::string path = script_path;
@@ -48,59 +44,66 @@ Token token_of(const at::RecordFunction& op) {
 
 // A name is told by its text, since its memory may be freed and used again. Only a built-in op's never is,
 // so that one can be found by its address from then on, without a byte of it being read.
-[[gnu::noinline]] NameId intern_name(const at::RecordFunction& op, NameTable& names, Hash address) {
-  const std::string_view name = op.name();
+[[gnu::always_inline]] inline void identify(Record& record, const at::RecordFunction& op, const char* address,
+                                            const Writer& writer) {
+  const std::string_view name = address;
   const bool is_users = op.scope() == at::RecordScope::USER_SCOPE;
-  if (!is_users && name.starts_with("aten::") && op.operator_name()) {
-    return names.intern(address, Priority::kHigh, [name] { return name; });
+  record.name = writer.names().intern(name, is_users ? Priority::kLow : Priority::kHigh);
+  if (is_users) {
+    record.tag = kAnnotation;
+  } else if (op.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    record.tag = kBackwardNode;
+    record.stack = op.forwardThreadId();
+  } else if (op.isAsync()) {
+    record.tag = kAsyncOp;
+  } else if (name.starts_with("aten::") && !inputs::has_settings(name) &&
+             writer.known().can_add(address, record.name) && op.operator_name()) {
+    writer.known().add(address, record.name);
   }
-  return names.intern(name, is_users ? Priority::kLow : Priority::kHigh);
 }
 
-[[gnu::always_inline]] inline Record describe(const at::RecordFunction& op, const char* name,
+// `known` is what the thread's cache has for the name.
+[[gnu::always_inline]] inline Record describe(const at::RecordFunction& op, const char* name, NameId known,
                                               const Writer& writer) {
-  Hash address;
-  address.add(reinterpret_cast<uintptr_t>(name));
-  Record record{
-      .name = writer.names().find(address), .tag = kOp, .number = static_cast<uint32_t>(op.seqNr())};
+  Record record{.name = known, .tag = kOp, .number = static_cast<uint32_t>(op.seqNr())};
   inherit_place(record, writer.log());
-  if (record.name == kNoName) {
-    record.name = intern_name(op, writer.names(), address);
-    if (op.scope() == at::RecordScope::BACKWARD_FUNCTION) {
-      record.tag = kBackwardNode;
-      record.stack = op.forwardThreadId();
-    } else if (op.scope() == at::RecordScope::USER_SCOPE) {
-      record.tag = kAnnotation;
-    } else if (op.isAsync()) {
-      record.tag = kAsyncOp;
-    }
-  }
-  if (threads_in_script.load(std::memory_order_relaxed)) [[unlikely]] {
-    record.module = module_in_script(writer.names(), record.module);
+  if (!known) identify(record, op, name, writer);
+  if (const char* path = writer.log().script_path) [[unlikely]] {
+    record.module = module_in_script(path, writer.names(), record.module);
   }
   return record;
 }
 
-Context on_begin(const at::RecordFunction& op) {
-  if (Writer writer; writer) writer.log().begin(describe(op, op.name(), writer), token_of(op));
+[[gnu::hot]] Context on_begin(const at::RecordFunction& op) {
+  const char* name = op.name();
+  Writer writer;
+  if (!writer) [[unlikely]] {
+    return nullptr;
+  }
+  ThreadLog& log = writer.log();
+  const NameId known = writer.known().find(name);
+  if (known && !log.script_path) [[likely]] {  // all that `describe` comes to, with no stack to inherit
+    const uint32_t number = op.seqNr();
+    log.begin({.name = known, .module = log.module, .tag = kOp, .number = number}, token_of(op));
+  } else {
+    log.begin(describe(op, name, known, writer), token_of(op));
+  }
   return nullptr;
 }
 
-void on_end(const at::RecordFunction& op, at::ObserverContext*) {
-  const uint64_t now = clock::ticks();
-  if (Writer writer; !writer || writer.log().end(token_of(op), now)) [[likely]] {
+[[gnu::hot]] void on_end(const at::RecordFunction& op, at::ObserverContext*) {
+  if (Writer writer; !writer || writer.log().end(token_of(op), writer.log().now())) [[likely]] {
     return;
   }
   if (op.scope() == at::RecordScope::USER_SCOPE || op.isAsync()) end_span(token_of(op));
 }
 
-Context on_begin_with_options(const at::RecordFunction& op) {
-  const Probes probes = settings.load(std::memory_order_relaxed);
-  const std::string_view name = op.name();
+// Whether the op runs on mps. It may wait for the device, so no Writer may exist.
+[[gnu::noinline]] bool begin_on_device(const at::RecordFunction& op, std::string_view name, Probes probes) {
   // Autograd functions are given tensors too, but only a dispatcher op has a namespace.
-  const bool on_mps = probes.device && op.scope() == at::RecordScope::FUNCTION &&
-                      inputs::any_on_mps(op.inputs()) && name.find("::") != name.npos;
-  if (probes.device && probes.memory) note_device_memory();
+  const bool on_mps = op.scope() == at::RecordScope::FUNCTION && inputs::any_on_mps(op.inputs()) &&
+                      name.find("::") != name.npos;
+  if (probes.memory) note_device_memory();
   if (on_mps && (probes.wait_until_completed || probes.memory) && !op.isAsync()) {
     if (!device_op.op) {
       device_op = {&op, std::uncaught_exceptions(), probes.wait_until_completed, false};
@@ -108,16 +111,25 @@ Context on_begin_with_options(const at::RecordFunction& op) {
     }
     device_op.only_allocates = probes.memory && inputs::only_allocates(name, op.inputs());
   }
+  return on_mps;
+}
 
+[[gnu::hot]] Context on_begin_with_options(const at::RecordFunction& op) {
+  const Probes probes = settings.load(std::memory_order_relaxed);
+  const char* name = op.name();
+  const bool on_mps = probes.device && begin_on_device(op, name, probes);
   std::optional<StackAccess> access;
   if (kStacksNeedGil && probes.stacks) access.emplace();
   Writer writer;
   if (!writer) return nullptr;
-  Record record = describe(op, name.data(), writer);
+  const NameId known = writer.known().find(name);
+  Record record = describe(op, name, known, writer);
   if (probes.stacks && record.tag != kBackwardNode && !inside_op(writer.log()))
     record.stack = python_stack(writer.names());
-  if (record.tag != kAnnotation && (probes.shapes || on_mps)) {
-    const inputs::Detail detail(name, op.inputs(), probes.shapes || (on_mps && probes.device_shapes), on_mps);
+  if (record.tag != kAnnotation && (probes.shapes || on_mps) && !op.inputs().empty()) {
+    const bool shapes = probes.shapes || (on_mps && probes.device_shapes);
+    const inputs::Detail detail(op.inputs(), shapes, shapes && !known && inputs::has_settings(name),
+                                on_mps && std::string_view(name) == "aten::copy_");
     if (!detail.empty()) {
       record.detail = writer.names().intern(detail.hash(), Priority::kLow, [&] { return detail.text(); });
     }
@@ -181,11 +193,6 @@ std::string describe_thread() {
   char name[64] = "";
   pthread_getname_np(pthread_self(), name, sizeof name);
   return c10::str(system_thread_id(), ' ', at::RecordFunction::currentThreadId(), ' ', name);
-}
-
-const char* exchange_script_path(const char* path) {
-  threads_in_script += (path != nullptr) - (script_path != nullptr);
-  return std::exchange(script_path, path);
 }
 
 }  // namespace torch_ext

@@ -21,8 +21,6 @@ struct alignas(8) Probes {
 void install_op_probe(const Probes& probes);
 void remove_op_probe();
 std::string describe_thread();
-// While set, ops of the TorchScript interpreter on this thread are put under this module path.
-const char* exchange_script_path(const char* path);
 
 // memory.cpp. False if another allocator outranks ours.
 bool install_memory_probe();
@@ -52,7 +50,8 @@ class StackAccess {
 };
 
 inline bool inside_op(const ThreadLog& log) {
-  return log.top() && (log.top()->kind() == kOp || log.top()->kind() == kBackwardNode);
+  const Record* top = log.top();
+  return top && (top->kind() == kOp || top->kind() == kBackwardNode);
 }
 
 // Fills in the module and the stack of an event that happens now, from the op that it is in.
@@ -66,7 +65,7 @@ inline void inherit_place(Record& record, const ThreadLog& log) {
 }
 
 inline Record memory_record(const ThreadLog& log, uint8_t kind, int64_t bytes, uint64_t value) {
-  Record record{.start = clock::ticks(), .end = static_cast<uint64_t>(bytes), .tag = kind};
+  Record record{.start = log.now(), .end = static_cast<uint64_t>(bytes), .tag = kind};
   record.set_value(value);
   inherit_place(record, log);
   return record;

@@ -39,7 +39,7 @@ struct Control {
   DescribeThread describe_thread = nullptr;
 }* control = new Control;
 
-std::atomic<bool> recording{false};  // unlike `active`, it stays true while writers are held
+std::atomic<bool> recording{false};
 uint64_t last_serial = 0;
 
 bool belongs_to_capture(const Thread& thread) {
@@ -47,17 +47,13 @@ bool belongs_to_capture(const Thread& thread) {
 }
 
 // Waits until no thread is inside a Writer. New ones wait for the mutex, which the caller holds.
-class HoldWriters {
- public:
-  HoldWriters() {
-    detail::active = nullptr;
-    if (detail::system_has_barrier) barrier_on_every_thread();
-    for (const Thread* thread : control->threads) {
-      while (thread->writing) std::this_thread::yield();
-    }
+void hold_writers() {
+  for (Thread* thread : control->threads) thread->admitted = false;
+  if (detail::system_has_barrier) barrier_on_every_thread();
+  for (const Thread* thread : control->threads) {
+    while (thread->writing) std::this_thread::yield();
   }
-  ~HoldWriters() { detail::active = control->capture.get(); }
-};
+}
 
 void on_thread_exit(void* state) {
   std::unique_ptr<Thread> thread(static_cast<Thread*>(state));
@@ -69,10 +65,9 @@ void on_thread_exit(void* state) {
 
 // The child shares a spool's pages, and may have been forked while any lock was held. It starts afresh.
 void on_fork_in_child() {
-  detail::active = nullptr;
   recording = false;
   control = new Control;
-  if (detail::this_thread) control->threads.push_back(detail::this_thread);
+  if (detail::this_thread) control->threads.emplace_back(detail::this_thread)->admitted = false;
   detail::system_has_barrier = register_for_barriers();
 }
 
@@ -85,7 +80,6 @@ const pthread_key_t exit_key = [] {
 
 }  // namespace
 
-std::atomic<Capture*> detail::active{nullptr};
 bool detail::system_has_barrier = register_for_barriers();
 constinit thread_local Thread* detail::this_thread = nullptr;
 
@@ -95,27 +89,32 @@ Capture::Capture(const Limits& limits, std::string_view description, uint64_t se
       arena(limits.max_bytes - limits.max_bytes / 8, limits.drop_oldest, limits.spool_fd),
       names(arena, limits.max_bytes / 8, description) {}
 
-void Writer::enter_slowly() noexcept {
-  if (thread_) leave();
-  capture_ = nullptr;
-  if (!recording) return;
+Thread* detail::enter_slowly() noexcept {
+  if (this_thread) this_thread->writing = false;
+  if (!recording) return nullptr;
   std::lock_guard lock(control->mutex);
-  if (!control->capture) return;
+  if (!control->capture) return nullptr;
+  Capture& capture = *control->capture;
   try {
-    if (!thread_) {
+    if (!this_thread) {
       auto created = std::make_unique<Thread>();
       control->threads.push_back(created.get());
-      thread_ = detail::this_thread = created.release();
-      pthread_setspecific(exit_key, thread_);
+      pthread_setspecific(exit_key, this_thread = created.release());
     }
-    if (!belongs_to_capture(*thread_)) {
-      const NameId name = control->capture->names.intern(control->describe_thread(), Priority::kHigh);
-      thread_->log = ThreadLog(control->capture->arena, name);
-      thread_->capture_serial = control->capture->serial;
+    Thread& thread = *this_thread;
+    if (!belongs_to_capture(thread)) {
+      thread.log =
+          ThreadLog(capture.arena, capture.names.intern(control->describe_thread(), Priority::kHigh));
+      thread.names = &capture.names;
+      thread.known = {};
+      thread.capture_serial = capture.serial;
     }
-    enter();
+    thread.needs_fence = !system_has_barrier;
+    thread.admitted = thread.writing = true;
+    return &thread;
   } catch (const std::bad_alloc&) {
-    ++control->capture->arena.header().dropped;
+    ++capture.arena.header().dropped;
+    return nullptr;
   }
 }
 
@@ -125,7 +124,6 @@ void start_capture(const Limits& limits, std::string_view description, DescribeT
   control->capture = std::make_unique<Capture>(limits, description, ++last_serial);
   control->describe_thread = describe_thread;
   recording = true;
-  detail::active = control->capture.get();
 }
 
 std::unique_ptr<Mapping> stop_capture() {
@@ -133,7 +131,7 @@ std::unique_ptr<Mapping> stop_capture() {
   std::lock_guard lock(control->mutex);
   if (!control->capture) return nullptr;
   recording = false;
-  HoldWriters hold;
+  hold_writers();
   const auto capture = std::move(control->capture);
   return capture->arena.close();
 }
@@ -143,7 +141,8 @@ std::unique_ptr<Mapping> copy_capture() {
   std::unique_lock lock(control->mutex);
   if (!control->capture) return nullptr;
   Arena& arena = control->capture->arena;
-  Arena::Copy copy = (HoldWriters(), arena.begin_copy());
+  hold_writers();
+  Arena::Copy copy = arena.begin_copy();
   lock.unlock();
   return arena.finish_copy(std::move(copy));
 }
@@ -152,7 +151,7 @@ void end_span(Token token) {
   const uint64_t now = clock::ticks();
   if (Writer writer; !writer || writer.log().end(token, now)) return;
   std::lock_guard lock(control->mutex);
-  HoldWriters hold;
+  hold_writers();
   for (Thread* thread : control->threads) {
     if (belongs_to_capture(*thread) && thread->log.end_anywhere(token, now)) return;
   }

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "recorder/name_cache.h"
 #include "recorder/names.h"
 #include "recorder/thread_log.h"
 
@@ -34,53 +35,58 @@ namespace detail {
 
 struct alignas(64) Thread {
   std::atomic<bool> writing{false};
-  uint64_t capture_serial = 0;  // which capture `log` belongs to
+  std::atomic<bool> admitted{false};  // set by this thread; cleared by whoever holds the writers
+  bool needs_fence = true;
+  NameTable* names = nullptr;
   ThreadLog log;
+  NameCache known;
+  uint64_t capture_serial = 0;  // which capture `names`, `log` and `known` belong to
 };
 
-extern std::atomic<Capture*> active;  // null while writers are held, too
 extern bool system_has_barrier;
 extern constinit thread_local Thread* this_thread;
+
+// Null if no capture is on.
+[[gnu::cold]] Thread* enter_slowly() noexcept;
 
 }  // namespace detail
 
 // While one exists, the capture cannot be stopped or copied. So keep it short, and never wait inside it.
 class Writer {
  public:
-  Writer() : thread_(detail::this_thread) {
-    if (!thread_ || !enter() || thread_->capture_serial != capture_->serial) [[unlikely]] {
-      enter_slowly();
+  [[gnu::always_inline]] Writer() : thread_(detail::this_thread) {
+    if (!thread_ || !enter(*thread_)) [[unlikely]] {
+      thread_ = detail::enter_slowly();
     }
   }
-  ~Writer() {
-    if (thread_) leave();
+  [[gnu::always_inline]] ~Writer() {
+    if (thread_) thread_->writing.store(false, std::memory_order_release);
   }
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
 
   // False if no capture is on.
-  explicit operator bool() const { return capture_ != nullptr; }
+  explicit operator bool() const { return thread_ != nullptr; }
   ThreadLog& log() const { return thread_->log; }
-  NameTable& names() const { return capture_->names; }
-  uint64_t serial() const { return capture_->serial; }
+  NameCache& known() const { return thread_->known; }
+  NameTable& names() const { return *thread_->names; }
+  uint64_t serial() const { return thread_->capture_serial; }
 
  private:
-  // A writer raises its flag and then reads `active`; a stopper clears `active` and then reads the flags. One
-  // of them must see the other. Where the system can force a barrier on every thread, only the stopper pays.
-  bool enter() {
-    if (detail::system_has_barrier) {
-      thread_->writing.store(true, std::memory_order_relaxed);
+  // A writer raises its flag and then reads `admitted`; a stopper clears `admitted` and then reads the flag.
+  // One of them must see the other. Where the system can force a barrier on every thread, only the stopper
+  // pays.
+  static bool enter(detail::Thread& thread) {
+    if (!thread.needs_fence) [[likely]] {
+      thread.writing.store(true, std::memory_order_relaxed);
       std::atomic_signal_fence(std::memory_order_seq_cst);
     } else {
-      thread_->writing.store(true);
+      thread.writing.store(true);
     }
-    return (capture_ = detail::active.load());
+    return thread.admitted.load();
   }
-  void leave() { thread_->writing.store(false, std::memory_order_release); }
-  void enter_slowly() noexcept;
 
   detail::Thread* thread_;
-  Capture* capture_ = nullptr;
 };
 
 }  // namespace torch_ext

@@ -29,8 +29,16 @@ inline uint64_t counter() {
 }
 }  // namespace detail
 
-inline uint64_t ticks() {
-  return detail::use_counter.load(std::memory_order_relaxed) ? detail::counter() : detail::slow_ticks();
+inline bool uses_counter() {
+  return detail::use_counter.load(std::memory_order_relaxed);
+}
+
+// A caller may keep the answer of uses_counter() for the length of a capture.
+inline uint64_t ticks(bool from_counter = uses_counter()) {
+  if (from_counter) [[likely]] {
+    return detail::counter();
+  }
+  return detail::slow_ticks();
 }
 
 Reading read();

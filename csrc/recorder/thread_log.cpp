@@ -2,11 +2,15 @@
 
 namespace torch_ext {
 
-Record* ThreadLog::first_slot_of_page() {
+Record* ThreadLog::next_slot() {
   const size_t page = depth_ / kRecordsPerChunk;
   if (!frozen_ && page < pages_.size()) {
-    if (pages_[page] || (pages_[page] = arena_->take(Use::kStack))) return pages_[page]->records;
-    frozen_ = !arena_->drops_oldest();
+    if (pages_[page] || (pages_[page] = arena_->take(Use::kStack))) {
+      first_page_ = pages_[0]->records;
+      quick_depth_ = kRecordsPerChunk;
+      return &slot(depth_);
+    }
+    run_out_of_room();
   }
   ++arena_->header().dropped;
   return nullptr;
@@ -38,7 +42,7 @@ void ThreadLog::instant(Record record) {
 }
 
 void ThreadLog::close() {
-  while (top_ && append(*top_)) remove(depth_ - 1);
+  while (top() && append(*top())) remove(depth_ - 1);
   for (size_t page = 0; page < pages_.size(); ++page) {
     if (pages_[page] && page * kRecordsPerChunk >= depth_) arena_->give_back(pages_[page]);
   }
@@ -51,7 +55,7 @@ bool ThreadLog::append(const Record& record) {
     if (chunk_) arena_->give_back(chunk_);
     chunk_ = arena_->take(Use::kLog);
     if (!chunk_) {
-      frozen_ = !arena_->drops_oldest();
+      run_out_of_room();
       return false;
     }
     room_ = kRecordsPerChunk - chunk_->count;
@@ -64,7 +68,11 @@ bool ThreadLog::append(const Record& record) {
 void ThreadLog::remove(uint32_t depth) {
   for (; depth + 1 < depth_; ++depth) slot(depth) = slot(depth + 1);
   slot(--depth_).tag = kEmpty;
-  top_ = depth_ ? &slot(depth_ - 1) : nullptr;
+}
+
+void ThreadLog::run_out_of_room() {
+  frozen_ = !arena_->drops_oldest();
+  if (frozen_) quick_depth_ = 0;
 }
 
 }  // namespace torch_ext

@@ -10,17 +10,25 @@ namespace torch_ext {
 // Identifies an open span to the call that ends it.
 using Token = uint64_t;
 
+// An op evicts most of what the last one brought into the processor's cache, so an event costs about as much
+// as the cache lines that it touches. All that `begin` and `end` need of this object is in its first 48
+// bytes.
 class ThreadLog {
  public:
   ThreadLog() = default;
-  ThreadLog(Arena& arena, NameId thread) : arena_(&arena), thread_(thread << 8) {}
+  ThreadLog(Arena& arena, NameId thread) : thread_(thread << 8), arena_(&arena) {}
+
+  uint64_t now() const { return clock::ticks(uses_counter_); }
 
   // The innermost open span, if any.
-  const Record* top() const { return top_; }
+  const Record* top() const {
+    const uint32_t below = depth_ - 1;  // wraps if none is open
+    return below < quick_depth_ ? first_page_ + below : depth_ ? &slot(below) : nullptr;
+  }
 
   // Opens a span now. `record.tag` holds its kind and flags.
-  void begin(const Record& record, Token token) {
-    Record* slot = top_ && depth_ % kRecordsPerChunk != 0 && !frozen_ ? top_ + 1 : first_slot_of_page();
+  [[gnu::always_inline]] void begin(const Record& record, Token token) {
+    Record* slot = depth_ < quick_depth_ ? first_page_ + depth_ : next_slot();
     if (!slot) [[unlikely]] {
       return;
     }
@@ -30,30 +38,28 @@ class ThreadLog {
     slot->stack = record.stack;
     slot->number = record.number;
     slot->detail = record.detail;
-    slot->start = clock::ticks();
+    ++depth_;
+    slot->start = now();
     // The tag goes last: in the spool of a killed process, a tagged slot is whole.
     std::atomic_signal_fence(std::memory_order_release);
     slot->tag = record.tag | kOpen | thread_;
-    top_ = slot;
-    ++depth_;
   }
 
   // False if the span may be open on another thread.
-  bool end(Token token, uint64_t now) {
-    if (!top_ || top_->end != token || !room_ || depth_ % kRecordsPerChunk == 1) [[unlikely]] {
+  [[gnu::always_inline]] bool end(Token token, uint64_t now) {
+    const uint32_t below = depth_ - 1;
+    if (below >= quick_depth_ || first_page_[below].end != token || !room_) [[unlikely]] {
       return end_anywhere(token, now) || frozen_;
     }
-    // The log's memory is cold, so it is only written here, never read, and fetched ahead.
-    const uint32_t tag = top_->tag & ~kOpen;
+    Record& open = first_page_[below];
+    const uint32_t tag = open.tag & ~kOpen;
     Record& finished = next_record();
-    finished = *top_;
+    finished = open;
     finished.end = now;
     finished.tag = tag;
-    __builtin_prefetch(&finished + kPrefetchedRecords, 1);
     publish();
-    top_->tag = kEmpty;
-    --top_;
-    --depth_;
+    open.tag = kEmpty;
+    depth_ = below;
     return true;
   }
 
@@ -66,27 +72,38 @@ class ThreadLog {
   // At the thread's end: keeps its open spans as unfinished, and hands its chunks on.
   void close();
 
-  NameId module = kNoName;  // the module being called
+  const char* script_path = nullptr;  // of the module being called, if it is TorchScript
+  NameId module = kNoName;            // the module being called
 
  private:
   static constexpr int kPrefetchedRecords = 4;
 
-  Record& slot(uint32_t depth) { return pages_[depth / kRecordsPerChunk]->records[depth % kRecordsPerChunk]; }
-  Record& next_record() { return chunk_->records[kRecordsPerChunk - room_]; }
+  Record& slot(uint32_t depth) const {
+    return pages_[depth / kRecordsPerChunk]->records[depth % kRecordsPerChunk];
+  }
+  // The log's memory is cold, so it is only written, never read, and fetched ahead.
+  Record& next_record() {
+    Record& next = chunk_->records[kRecordsPerChunk - room_];
+    __builtin_prefetch(&next + kPrefetchedRecords, 1);
+    return next;
+  }
   void publish() { chunk_->count.store(kRecordsPerChunk - --room_, std::memory_order_release); }
-  Record* first_slot_of_page();
+  Record* next_slot();
   bool append(const Record& record);
   void remove(uint32_t depth);
+  void run_out_of_room();
 
-  Arena* arena_ = nullptr;
+  uint32_t thread_ = 0;
   Chunk* chunk_ = nullptr;
-  Record* top_ = nullptr;
+  Record* first_page_ = nullptr;
   uint32_t room_ = 0;
   uint32_t depth_ = 0;
-  uint32_t thread_ = 0;
+  uint32_t quick_depth_ = 0;  // how many slots `first_page_` has; none once frozen
+  bool uses_counter_ = clock::uses_counter();
   // Out of room, and dropping the newest. Spans that are open end in place, so what was kept keeps its
   // parents.
   bool frozen_ = false;
+  Arena* arena_ = nullptr;
   std::array<Chunk*, 64> pages_{};
 };
 

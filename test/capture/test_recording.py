@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 
+import pyarrow.compute as pc
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -35,6 +36,22 @@ def test_counts_equal_torch_profilers(tmp_path, options):
         )
     assert len(rows(prof, kind="op")) > 1000
     assert_well_nested(prof)
+
+
+def test_names_are_right_past_what_a_thread_can_cache():
+    x = torch.full((2,), 0.5)
+    names = [name for name in ("abs", "cos", "exp", "neg", "sin") for _ in range(2)]
+    with torch_ext.profile():
+        x.tanh(), x.sin()  # its numbers for these must not outlive it
+    with torch_ext.profile() as prof:
+        x.cos()
+        for number in range(70_000):  # later names have numbers too large to cache
+            with torch_ext.annotate(str(number)):
+                pass
+        for name in names:
+            getattr(x, name)()
+    outermost = prof.events.filter((pc.field("kind") == "op") & pc.field("parent").is_null())
+    assert outermost["name"].to_pylist() == [f"aten::{name}" for name in ("cos", *names)]
 
 
 def test_it_sees_threads_that_were_already_running_and_stops_from_any():

@@ -98,6 +98,17 @@ void threads_agree_on_a_million_names() {
   CHECK(ids[0] == ids[1] && std::set(ids[0].begin(), ids[0].end()).size() == kNames);
 }
 
+void a_name_cache_finds_what_it_took_and_nothing_else() {
+  static const char texts[1000] = {};
+  NameCache cache;
+  CHECK(!cache.can_add(texts, 1 << 16) && !cache.can_add(reinterpret_cast<char*>(uintptr_t{1} << 48), 1));
+  NameId taken = 0;
+  for (; cache.can_add(texts + taken, taken + 1); ++taken) cache.add(texts + taken, taken + 1);
+  CHECK(taken == 384);
+  for (NameId place = 0; place < sizeof texts; ++place)
+    CHECK(cache.find(texts + place) == (place < taken ? place + 1 : kNoName));
+}
+
 void ten_thousand_threads_fit() {
   start({8 * kSmall});
   for (int round = 0; round < 2500; ++round) on_threads(4, [](int) { nest(1), begin(1); });
@@ -162,7 +173,7 @@ int main() {
     for (const auto test :
          {every_event_is_kept_or_counted, deep_stacks_span_pages, threads_agree_on_a_million_names,
           ten_thousand_threads_fit, spans_end_on_other_threads, starts_stops_and_copies_race_with_writers,
-          a_forked_child_writes_nothing}) {
+          a_forked_child_writes_nothing, a_name_cache_finds_what_it_took_and_nothing_else}) {
       test();
       ++passed;
     }

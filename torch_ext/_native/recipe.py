@@ -63,6 +63,8 @@ def torch_folder() -> Path:
 
 
 _OPTIONS = ["-std=c++20", "-O2", "-g0", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+if sys.platform == "linux":
+    _OPTIONS.append("-fno-plt")  # a call into torch then touches one page of code fewer
 
 
 def compile_flags() -> list[str]:
