@@ -101,6 +101,8 @@ PYBIND11_MODULE(_recorder, module) {
     install_module_probe(as_type(base), known.ptr(), resolve.ptr());
   });
   module.def("watch_module_class", [](const py::type& type) { watch_module_class(as_type(type)); });
+  static PyMethodDef plain[] = {{"nest_spans", nest_spans, METH_VARARGS, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), plain) < 0) throw py::error_already_set();
   module.def("self_of", self_of_frame);
   module.def("ticks", [] { return clock::ticks(); });
   module.def("clock_source", clock::source);

@@ -17,4 +17,8 @@ void note_exception(PyObject* exception);
 // stacks.cpp. A new reference or null. Unlike f_locals, it leaves no copy of the frame's variables behind.
 PyObject* self_of(PyFrameObject* frame);
 
+// nesting.cpp. Takes the track, start and duration of rows in order of start, and fills each track's last
+// row, each row's parent and its self time. False if two spans of a track overlap in part.
+PyObject* nest_spans(PyObject*, PyObject* arrays);
+
 }  // namespace torch_ext

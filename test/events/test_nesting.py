@@ -1,12 +1,15 @@
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_well_nested, constructed, values
+from support import ALL_OPTIONS, assert_well_nested, constructed, trainer, values
 
 import torch_ext
+from torch_ext import _native
 from torch_ext.events import nesting
 from torch_ext.events.columns import group
 
@@ -26,9 +29,15 @@ def end(row):
     return row["start_ns"] + row["duration_ns"]
 
 
+def nesting_by(way, block=nesting.BLOCK):
+    loop = _native.load("recorder").nest_spans if way == "loop" else None
+    return mock.patch.multiple(nesting, compiled_loop=loop, BLOCK=block)
+
+
+@pytest.mark.parametrize("way", ["loop", "columns"])
 @given(spans, st.sampled_from([1, 2**55]), st.sampled_from([1, 3, nesting.BLOCK]))
-def test_any_spans_nest_as_a_plain_search_says(spans, scale, block):
-    with mock.patch.object(nesting, "BLOCK", block):
+def test_any_spans_nest_as_a_plain_search_says(way, spans, scale, block):
+    with nesting_by(way, block):
         prof = constructed(
             [(str(n), s * scale, d * scale, {"thread": t, "kind": k}) for n, (s, d, t, k) in enumerate(spans)]
         )
@@ -47,6 +56,16 @@ def test_any_spans_nest_as_a_plain_search_says(spans, scale, block):
         if row["lane"]:
             neighbours = [e for e in events if e["thread"] == row["thread"]]
             assert any(crosses(row, e) or crosses(e, row) for e in neighbours)
+
+
+def test_a_real_capture_nests_the_same_with_no_compiled_code():
+    with torch_ext.profile(**ALL_OPTIONS) as prof, ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda step: [step() for _ in range(3)], [trainer()[0], trainer()[0]]))
+    assert nesting.compiled_loop is not None
+    events = prof.events
+    with nesting_by("columns", block=100):
+        assert nesting.nest(events).equals(events)
+    assert len(set(events["thread"].to_pylist())) > 1
 
 
 def test_an_annotation_makes_way_for_an_op():

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _native
+from ..events import nesting
 from ..events.callbacks import warn_user
 from ..events.decode import decode
 from ..events.metadata import Metadata
@@ -40,6 +41,7 @@ class Recording:
     def __init__(self, options: Options, on_displaced: Callable[[], None] | None = None) -> None:
         global _current
         self._recorder = _native.load("recorder")
+        nesting.compiled_loop = self._recorder.nest_spans
         self._options, self._on_displaced = options, on_displaced
         self._undo = contextlib.ExitStack()
         self._modules: ModulePaths | None = None

@@ -40,8 +40,8 @@ class Text(NamedTuple):
             passes = np.zeros(len(self.values) + 1, bool)
             passes[codes] = True
             return look_up(passes, self.codes)
-        found = np.zeros(len(self.codes), bool)
-        for code in codes:
+        found = self.codes == codes[0] if codes else np.zeros(len(self.codes), bool)
+        for code in codes[1:]:
             found |= self.codes == code
         return found
 

@@ -104,13 +104,18 @@ def _add_threads(
     entries >>= 8
     np.minimum(entries, len(names), out=entries)
     system_id, torch_id = np.zeros((2, len(names) + 1), np.int64)
-    for entry in _used(entries).tolist():
+    used = _used(entries)
+    for entry in used.tolist():
         if DESCRIPTION < entry < len(names):
             system, logical, name = names[entry].split(" ", 2)
             system_id[entry], torch_id[entry] = int(system) % 2**63, int(logical) % 2**31
             if name.startswith("pt_"):  # torch names its own threads; others just inherit the program's
                 metadata.threads.setdefault(int(system), name)
-    columns["thread"] = look_up(system_id, entries)
+
+    def of_rows(by_entry: np.ndarray) -> np.ndarray:
+        return np.full(len(entries), by_entry[used[0]]) if len(used) == 1 else look_up(by_entry, entries)
+
+    columns["thread"] = of_rows(system_id)
     number = fields.pop("number")
     numbered = number != NO_NUMBER
     is_step = (kind == Kind.STEP) | (kind == Kind.STEP_MARK)
@@ -119,7 +124,7 @@ def _add_threads(
     numbered &= (kind <= Kind.BACKWARD_NODE) | (kind == Kind.MODULE)
     if numbered.any():
         nodes = np.flatnonzero(kind == Kind.BACKWARD_NODE)
-        sequence = look_up(torch_id << 32, entries)
+        sequence = of_rows(torch_id << 32)
         sequence[nodes] = (fields["stack"][nodes].astype(np.int64) % 2**31) << 32
         sequence |= number
         columns["sequence"] = nullable(sequence, numbered)

@@ -1,12 +1,16 @@
 """Orders events, and derives parent, lane and self time from nothing but their times."""
 
 import heapq
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
 from . import schema
 from .columns import BLOCK, group, look_up, nullable, numbers, put, text
+
+# Set once the recorder is loaded. Reading a file must need no compiler, so NumPy can do the same.
+compiled_loop: Callable[..., bool] | None = None
 
 
 def nest(events: pa.Table) -> pa.Table:
@@ -15,15 +19,30 @@ def nest(events: pa.Table) -> pa.Table:
     start, duration = numbers(events, "start_ns"), numbers(events, "duration_ns")
     track = tracks(events)
     lane = np.zeros(len(events), np.int32)
-    parent = _parents(track, start, duration)
-    if parent is None:
+    nested = _nested(track, start, duration)
+    if nested is None:
         loose = _crossing(track, start, duration, text(events, "kind").among("annotation", "step"))
         lane[loose] = _assign_lanes(track[loose], start[loose], duration[loose])
-        parent = _parents(group(track, lane)[0], start, duration)
-        assert parent is not None
+        nested = _nested(group(track, lane)[0], start, duration)
+        assert nested is not None
+    parent, own = nested
+    return put(events, parent=nullable(parent, parent >= 0), lane=lane, self_ns=own)
+
+
+def _nested(
+    track: np.ndarray, start: np.ndarray, duration: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each row's parent or -1, and its self time. None if two spans of a track overlap in part."""
+    if compiled_loop is not None:
+        latest = np.empty(track.max(initial=0) + 1, np.int32)
+        out = np.empty(len(track), np.int32), np.empty(len(track), np.int64)
+        columns = map(np.ascontiguousarray, (track, start, duration), (np.int32, np.int64, np.int64))
+        return out if compiled_loop(*columns, latest, *out) else None
+    if (parent := _parents(track, start, duration)) is None:
+        return None
     own = np.append(duration, 0)  # the last slot takes what rows with no parent subtract
     np.subtract.at(own, parent, duration)
-    return put(events, parent=nullable(parent, parent >= 0), lane=lane, self_ns=own[:-1])
+    return parent, own[:-1]
 
 
 def tracks(events: pa.Table) -> np.ndarray:
@@ -97,7 +116,6 @@ def _stable_order(small: np.ndarray) -> np.ndarray:
 
 
 def _parents(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
-    """Each row's parent or -1; None if two spans of a track overlap in part."""
     order, start, end = _on_one_line(track, start, duration)
     parent = _depths(start, end)  # each block of depths is replaced by its parents
     latest = np.full(parent.max(initial=0) + 1, -1, np.int32)  # for each depth, its last row's parent

@@ -1,11 +1,11 @@
 """Reads the bytes that the recorder wrote. csrc/recorder/layout.h defines them."""
 
+import itertools
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-
-from .columns import BLOCK, look_up
 
 MAGIC = b"TXSPOOL\n"
 FORMAT_VERSION = 1
@@ -112,17 +112,11 @@ class Raw:
         still_open = slots[self.records["tag"][slots] != Kind.EMPTY]
         if not self.stop_ticks:
             still_open = self._not_also_finished(still_open, (logs * SLOTS + counts)[counts > 0])
-        # Fresh memory is what reading costs most, so two arrays are filled and reordered in place.
-        places = np.empty(len(still_open) + counts.sum(), np.int64)
-        ticks, start = np.empty_like(places), self.records["start"]
-        places[: len(still_open)], ticks[: len(still_open)] = still_open, start[still_open]
-        row = len(still_open)
-        for first, count in zip((logs * SLOTS + 1).tolist(), counts.tolist(), strict=True):
-            places[row : row + count] = np.arange(first, first + count)
-            ticks[row : row + count] = start[first : first + count]
-            row += count
-        order = _stable_order(ticks)
-        return look_up(places, order, out=order)
+        runs = list(zip((logs * SLOTS + 1).tolist(), counts.tolist(), strict=True))
+        start = self.records["start"]
+        ticks = np.concatenate([start[still_open], *(start[first : first + count] for first, count in runs)])
+        places = itertools.chain([still_open], (np.arange(first, first + count) for first, count in runs))
+        return _in_order(ticks, places, bits=len(start).bit_length())
 
     def _not_also_finished(self, still_open: np.ndarray, latest: np.ndarray) -> np.ndarray:
         """A process can be killed between logging a span and taking it off the stack."""
@@ -139,14 +133,17 @@ class Raw:
         return chunks[np.argsort(self._chunks["serial"][chunks])]
 
 
-def _stable_order(ticks: np.ndarray) -> np.ndarray:
-    """Uses ``ticks`` up. Sorting values with their index in the low bits takes half the time of argsort."""
-    bits = len(ticks).bit_length()
+def _in_order(ticks: np.ndarray, places: Iterable[np.ndarray], bits: int) -> np.ndarray:
+    """The places, which come in pieces and fit ``bits``, by tick and then by place. It uses ``ticks`` up."""
     if len(ticks) == 0 or (int(ticks.max()) - (least := int(ticks.min()))) >> (63 - bits):
-        return np.argsort(ticks, kind="stable")
-    for first in range(0, len(ticks), BLOCK):
-        block = ticks[first : first + BLOCK]
-        block[:] = (block - least) << bits | np.arange(first, first + len(block))
+        joined = np.concatenate(list(places))
+        return joined[np.lexsort((joined, ticks))]
+    # Sorting each place in the low bits of its tick takes half the time of argsort, and no more memory.
+    row = 0
+    for piece in places:
+        keys = ticks[row : row + len(piece)]
+        keys[:] = (keys - least) << bits | piece
+        row += len(piece)
     ticks.sort()
     ticks &= (1 << bits) - 1
     return ticks
