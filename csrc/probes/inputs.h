@@ -58,7 +58,7 @@ class Detail {
     }
   }
 
-  bool empty() const { return !copy_ && !with_shapes_; }
+  bool empty() const { return values_.empty() || (!copy_ && !with_shapes_); }
 
   Hash hash() const {
     Hash hash;

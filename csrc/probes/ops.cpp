@@ -123,16 +123,17 @@ Token token_of(const at::RecordFunction& op) {
   Writer writer;
   if (!writer) return nullptr;
   const NameId known = writer.known().find(name);
+  const bool shapes = probes.shapes || (on_mps && probes.device_shapes);
+  const inputs::Detail detail(op.inputs(), shapes, shapes && !known && inputs::has_settings(name),
+                              on_mps && std::string_view(name) == "aten::copy_");
+  const bool has_detail = !detail.empty() && op.scope() != at::RecordScope::USER_SCOPE;
+  Hash detail_hash;
+  if (has_detail) writer.names().prefetch(detail_hash = detail.hash());
   Record record = describe(op, name, known, writer);
   if (probes.stacks && record.tag != kBackwardNode && !inside_op(writer.log()))
     record.stack = python_stack(writer.names());
-  if (record.tag != kAnnotation && (probes.shapes || on_mps) && !op.inputs().empty()) {
-    const bool shapes = probes.shapes || (on_mps && probes.device_shapes);
-    const inputs::Detail detail(op.inputs(), shapes, shapes && !known && inputs::has_settings(name),
-                                on_mps && std::string_view(name) == "aten::copy_");
-    if (!detail.empty()) {
-      record.detail = writer.names().intern(detail.hash(), Priority::kLow, [&] { return detail.text(); });
-    }
+  if (has_detail) {
+    record.detail = writer.names().intern(detail_hash, Priority::kLow, [&] { return detail.text(); });
   }
   if (on_mps) record.tag |= kOnMps;
   writer.log().begin(record, token_of(op));

@@ -67,6 +67,12 @@ class NameTable {
     return insert(hash, make_text(), priority);
   }
 
+  // Starts to fetch what `find` will read, which is seldom in the processor's cache.
+  void prefetch(Hash key) const {
+    const Index& index = *index_.load(std::memory_order_acquire);
+    __builtin_prefetch(&index.slots[key.value() & index.mask]);
+  }
+
   // kNoName if it has not been seen.
   NameId find(Hash key) const {
     const uint64_t hash = key.value();

@@ -36,11 +36,6 @@ bool ThreadLog::end_anywhere(Token token, uint64_t now) {
   return false;
 }
 
-void ThreadLog::instant(Record record) {
-  record.tag |= thread_;
-  if (!append(record)) ++arena_->header().dropped;
-}
-
 void ThreadLog::close() {
   while (top() && append(*top())) remove(depth_ - 1);
   for (size_t page = 0; page < pages_.size(); ++page) {
@@ -49,17 +44,20 @@ void ThreadLog::close() {
   if (chunk_) arena_->give_back(chunk_);
 }
 
-bool ThreadLog::append(const Record& record) {
-  if (room_ == 0) {
-    if (frozen_) return false;
-    if (chunk_) arena_->give_back(chunk_);
-    chunk_ = arena_->take(Use::kLog);
-    if (!chunk_) {
-      run_out_of_room();
-      return false;
-    }
-    room_ = kRecordsPerChunk - chunk_->count;
+bool ThreadLog::take_chunk() {
+  if (frozen_) return false;
+  if (chunk_) arena_->give_back(chunk_);
+  chunk_ = arena_->take(Use::kLog);
+  if (!chunk_) {
+    run_out_of_room();
+    return false;
   }
+  room_ = kRecordsPerChunk - chunk_->count;
+  return true;
+}
+
+bool ThreadLog::append(const Record& record) {
+  if (!room_ && !take_chunk()) return false;
   next_record() = record;
   publish();
   return true;

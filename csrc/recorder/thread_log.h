@@ -67,7 +67,15 @@ class ThreadLog {
   bool end_anywhere(Token token, uint64_t now);
 
   // Writes an event that has no length.
-  void instant(Record record);
+  [[gnu::always_inline]] void instant(Record record) {
+    record.tag |= thread_;
+    if (!room_ && !take_chunk()) [[unlikely]] {
+      ++arena_->header().dropped;
+      return;
+    }
+    next_record() = record;
+    publish();
+  }
 
   // At the thread's end: keeps its open spans as unfinished, and hands its chunks on.
   void close();
@@ -89,6 +97,7 @@ class ThreadLog {
   }
   void publish() { chunk_->count.store(kRecordsPerChunk - --room_, std::memory_order_release); }
   Record* next_slot();
+  bool take_chunk();
   bool append(const Record& record);
   void remove(uint32_t depth);
   void run_out_of_room();
