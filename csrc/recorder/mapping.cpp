@@ -31,8 +31,9 @@ Mapping::Mapping(size_t size, int spool_fd) : size_(whole_segments(size)) {
   if (memory == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), "cannot reserve address space; lower max_bytes");
   }
-  // Aligned for huge pages: the faults of small ones would be a sixth of what an event costs.
-  const size_t skipped = -reinterpret_cast<uintptr_t>(memory) % kHugePageBytes;
+  // Aligned for huge pages: the faults of small ones would be a sixth of what an event costs. The first
+  // segment comes before the boundary, so that a capture of one step need not have a huge page cleared.
+  const size_t skipped = -(reinterpret_cast<uintptr_t>(memory) + kSegmentBytes) % kHugePageBytes;
   data_ = static_cast<char*>(memory) + skipped;
   if (skipped) munmap(memory, skipped);
   munmap(data_ + size_, kHugePageBytes - skipped);
