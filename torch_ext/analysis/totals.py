@@ -94,8 +94,10 @@ def _by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -
     sums = Sums(events, groups, len(examples))
     calls = sums.count(listed)
     times = _times(calls, *(sums.of(column, listed) for column in _TIMES))
-    figures = {name: values[calls > 0] for name, values in (times | with_rate(sums.costs(kind))).items()}
-    return pa.table(_labels(keys, examples[calls > 0]) | figures)
+    shown = np.flatnonzero(calls)
+    shown = shown[np.argsort(-times["self_ns"][shown], kind="stable")]  # the order most often asked for
+    figures = {name: values[shown] for name, values in (times | with_rate(sums.costs(kind))).items()}
+    return pa.table(_labels(keys, examples[shown]) | figures)
 
 
 def _labels(keys: dict[str, Text], examples: np.ndarray) -> dict[str, pa.Array]:

@@ -1,5 +1,6 @@
 """The choices of ``by`` and ``sort_by``."""
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -68,7 +69,13 @@ def ordered(table: pa.Table, by: str, sort_by: str | None, metadata: Metadata) -
     require(_NEEDS.get(column), metadata, f"sort_by={sort_by!r}")
     labels = [field.name for field in table.schema if pa.types.is_string(field.type)]
     direction = "ascending" if column in (*labels, *_ASCENDING) else "descending"
-    table = table.sort_by(
-        [(column, direction), *((label, "ascending") for label in labels if label != column)]
-    )
+    if direction == "ascending" or not _falls(table[column].to_pylist()):
+        table = table.sort_by(
+            [(column, direction), *((label, "ascending") for label in labels if label != column)]
+        )
     return modules.in_tree_order(table) if by == "module" else table
+
+
+def _falls(values: list[float]) -> bool:
+    """Arrow's sort is slow to start, which a job that samples single steps would pay each time."""
+    return None not in values and all(map(operator.gt, values, values[1:]))

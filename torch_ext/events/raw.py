@@ -43,6 +43,7 @@ _CHUNK = np.dtype(
 )
 _LOG, _STACK, _NAMES = 1, 2, 3
 _HEADER = struct.Struct("<8sIIqqqdQqQiI")
+_LENGTH = struct.Struct("<I")
 _LONGEST_NS = 2**58
 
 
@@ -93,11 +94,11 @@ class Raw:
             self._bytes[chunk * CHUNK_BYTES + RECORD.itemsize :][: self._chunks["count"][chunk]].tobytes()
             for chunk in self._used_as(_NAMES).tolist()
         )
-        names, place = [], 0
-        while (first := place + 4) <= len(stream):
-            place = first + int.from_bytes(stream[place:first], "little")
-            if place <= len(stream):  # a killed process may have left half an entry
-                names.append(stream[first:place].decode(errors="backslashreplace"))
+        names, place, size = [], 0, len(stream)
+        while (first := place + _LENGTH.size) <= size:
+            place = first + _LENGTH.unpack_from(stream, place)[0]
+            if place <= size:  # a killed process may have left half an entry
+                names.append(stream[first:place].decode("utf-8", "backslashreplace"))
         return names
 
     @property

@@ -37,6 +37,8 @@ _HIDDEN_IF_EMPTY = (
 
 def printable(value: str) -> str:
     """``value`` with what a terminal would act on written out as escapes."""
+    if value.isprintable():
+        return value
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
 
 
