@@ -61,6 +61,10 @@ void walk(PyThreadState* thread, Visit visit) {
 
 // PyUnicode_AsUTF8 would allocate, which needs the GIL.
 void append_utf8(std::string& text, PyObject* string) {
+  if (PyUnicode_IS_ASCII(string)) {
+    const std::string_view ascii(static_cast<char*>(PyUnicode_DATA(string)), PyUnicode_GET_LENGTH(string));
+    if (ascii.find('\n') == ascii.npos) return void(text += ascii);
+  }
   for (Py_ssize_t place = 0; place < PyUnicode_GET_LENGTH(string); ++place) {
     const Py_UCS4 point = PyUnicode_READ_CHAR(string, place);
     if (point < 0x80) {
