@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell find csrc test benchmarks -name '*.cpp' -o -name '*.h')
-BENCHMARKS ?= recording reading startup emulator edge remote traces
+BENCHMARKS ?= recording instructions reading startup emulator edge remote traces
 FUZZ_SECONDS ?= 60
 PYTEST_ARGS ?= -n 2
 

@@ -120,6 +120,15 @@ def ratio(above: np.ndarray, below: np.ndarray) -> tuple[float, float, float]:
     return float(np.median(above) / np.median(below)), float(low), float(high)
 
 
+def median(values: np.ndarray) -> tuple[float, float, float]:
+    return ratio(values, np.ones_like(values))
+
+
+def spread(values: np.ndarray) -> tuple[float, float, float]:
+    """The median and the range."""
+    return float(np.median(values)), float(values.min()), float(values.max())
+
+
 def show(
     what: str,
     figure: float | tuple[float, float, float],
@@ -127,8 +136,8 @@ def show(
     at_least: float | None = None,
     unit: str = "",
 ) -> None:
-    value, *spread = figure if isinstance(figure, tuple) else (figure,)
-    line = f"{what:<68} {value:10,.3f} {unit:<5}" + (" [{:,.3f}, {:,.3f}]".format(*spread) if spread else "")
+    value, *bounds = figure if isinstance(figure, tuple) else (figure,)
+    line = f"{what:<68} {value:10,.3f} {unit:<5}" + (" [{:,.3f}, {:,.3f}]".format(*bounds) if bounds else "")
     if at_most is not None:
         line = f"{line:<106} target <= {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
     if at_least is not None:

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import Work, op_bound_step, show, torch_profiler
+from harness import Work, op_bound_step, show, spread, torch_profiler
 
 import torch_ext
 
@@ -64,10 +64,6 @@ def in_fresh_processes(who: str, events: int, count: int) -> dict[str, np.ndarra
     command = [sys.executable, __file__, who, str(events)]
     results = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(count)]
     return {key: np.array([result[key] for result in results]) for key in results[0]}
-
-
-def spread(values: np.ndarray) -> tuple[float, float, float]:
-    return float(np.median(values)), float(values.min()), float(values.max())
 
 
 def main() -> None:

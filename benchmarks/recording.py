@@ -24,11 +24,13 @@ from harness import (
     floor,
     generating,
     interleave,
+    median,
     op_bound_step,
     ratio,
     show,
     tiny_adds,
     torch_profiler,
+    warm_step,
 )
 
 import torch_ext
@@ -96,16 +98,29 @@ def others() -> None:
 
 def sampling() -> None:
     """The cost is a hundredth of the job, and so is the noise: each part is timed where it happens."""
-    work, extra, jobs = op_bound_step(), [], []
-    schedule = torch.profiler.schedule(wait=98, warmup=1, active=1)
-    with torch_ext.profile(schedule=schedule, on_trace_ready=lambda stretch: stretch.table()) as prof:
-        for _ in range(16):
-            steps, marks = np.array([(cpu_ns(work), cpu_ns(prof.step)) for _ in range(100)]).T
-            usual = np.median(steps[-20:-1])
-            extra.append(marks.sum() + steps[-1] - usual)
-            jobs.append(100 * usual)
+    work, schedule = warm_step(), torch.profiler.schedule(wait=98, warmup=1, active=1)
+
+    def percent_added(make: Callable, table: Callable) -> np.ndarray:
+        with make(schedule=schedule, on_trace_ready=table) as prof:
+            timed = [(cpu_ns(work), cpu_ns(prof.step), cpu_ns(lambda: None)) for _ in range(102)]
+        steps, marks, timer = np.array(timed).T
+        marks = (marks - timer)[:100]
+        slowed = steps[98:] - steps[94:98]  # the step that warms up, the recorded one, and the next two
+        parts = [marks[:98].sum(), marks[98], slowed[:2].sum(), marks[99], slowed[2:].sum()]
+        return np.array(parts) / np.median(steps[-20:])
+
+    profilers = {
+        "torch_ext": (torch_ext.profile, lambda prof: prof.table()),
+        "torch.profiler": (torch_profiler, lambda prof: prof.key_averages().table()),
+    }
+    rounds = np.array([[percent_added(*each) for each in profilers.values()] for _ in range(41)])
+    ours, theirs = rounds[1:].swapaxes(0, 1)
     print("\nOne step in a hundred, with its table")
-    show("  added to the job", ratio(100 * np.array(extra[1:]), np.array(jobs[1:])), 1, unit="%")
+    show("  added to the job by torch.profiler", median(theirs.sum(axis=1)), unit="%")
+    show("  added by torch_ext", median(ours.sum(axis=1)), 1, unit="%")
+    names = ("waiting", "the start", "the recorded step", "the stop and the table", "the next two steps")
+    for name, values in zip(names, ours.T, strict=True):
+        show(f"    {name}", median(values), unit="%")
 
 
 def idle() -> None:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import numpy as np
-from harness import show
+from harness import show, spread
 
 from torch_ext._native import recipe
 
@@ -20,7 +20,7 @@ def seconds(statement: str, setup: str = "pass", **environment: str) -> float:
 
 if __name__ == "__main__":
     imports = 1000 * np.array([seconds("import torch_ext") for _ in range(20)])
-    show("import torch_ext", (float(np.median(imports)), imports.min(), imports.max()), 20, unit="ms")
+    show("import torch_ext", spread(imports), 20, unit="ms")
     for library in recipe.libraries_for():
         with tempfile.TemporaryDirectory() as cache:
             build = f"from torch_ext import _native; _native.load({library.name!r})"
