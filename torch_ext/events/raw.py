@@ -145,6 +145,6 @@ def _in_order(ticks: np.ndarray, places: Iterable[np.ndarray], bits: int) -> np.
         keys = ticks[row : row + len(piece)]
         keys[:] = (keys - least) << bits | piece
         row += len(piece)
-    ticks.sort()
+    ticks.sort(kind="stable")  # a merge of runs, and so linear: a log is all but in order
     ticks &= (1 << bits) - 1
     return ticks
