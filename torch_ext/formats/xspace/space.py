@@ -21,6 +21,8 @@ _MEMORY_LINE = 0xDEADBEEF + 6
 _EMPTY_STEPS_LINE = _MEMORY_LINE + 1
 _TEXT_STATS = ("op", "device", "shapes", "dtypes", "stack")
 
+_Encode = Callable[[np.ndarray], list[bytes] | pa.Array]
+
 
 def encode_xspace(events: pa.Table, metadata: Metadata, zero_ns: int = 0) -> list[Chunk]:
     """The parts of the file, in order. The timeline begins at ``zero_ns``, or at an earlier event."""
@@ -98,25 +100,20 @@ class _Space:
         for number, (row, count) in enumerate(zip(rows[examples], np.bincount(line).tolist(), strict=True)):
             name = self._metadata.threads.get(int(thread[row])) or f"{word} {thread[row]}"
             lines.append((number + 1, f"{name} (overlapping)" if lane[row] else name, count))
-        pieces = [
-            *self._heads(plane, rows),
-            *self._timing(plane),
-            *self._step_marks(plane),
-            *self._details(plane),
-        ]
+        pieces = [self._heads(plane, rows), self._timing, *self._step_stats(plane), *self._details(plane)]
         if len(lines) > 1:
             rows = rows[np.argsort(line.astype(np.min_scalar_type(len(lines))), kind="stable")]
         plane.add_lines(lines, rows, pieces)
 
-    def _by_group(self, rows: np.ndarray, keys: list[np.ndarray], encode: Callable[[int], bytes]) -> Piece:
+    def _by_group(self, rows: np.ndarray, keys: list[np.ndarray], encode: _Encode) -> Piece:
         """Fields that depend only on ``keys``, encoded from one row of each combination."""
         is_all = len(rows) == len(self._events)
         groups, examples = group(*(key if is_all else key[rows] for key in keys))
         codes = np.zeros(len(self._events), np.int32)
         codes[slice(None) if is_all else rows] = groups
-        return wire.looked_up(codes, [encode(row) for row in rows[examples].tolist()])
+        return wire.looked_up(codes, encode(rows[examples]))
 
-    def _heads(self, plane: Plane, rows: np.ndarray) -> list[Piece]:
+    def _heads(self, plane: Plane, rows: np.ndarray) -> Piece:
         """Each event's name, and the stats that follow from its name and its module."""
         distinct = self._events["name"].chunk(0).dictionary
         is_used = np.bincount(self._name.codes[rows], minlength=len(distinct)) > 0
@@ -131,43 +128,45 @@ class _Space:
                 stats["tf_op"] = names.framework_op(str(self._name.at(row)), module, self._backward[row])
             return _stats(plane, stats | ({"_ipl_stage_name": "DataLoader"} if is_input[row] else {}))
 
-        op = np.where(is_op, self._name.codes, -1)
-        keys = [op, self._module.codes, self._backward.view(np.int8), is_input.view(np.int8)]
-        place = np.cumsum(is_used, dtype=np.int32) - 1
-        return [wire.looked_up(place[self._name.codes], ids), self._by_group(rows, keys, encode)]
+        def heads(examples: np.ndarray) -> pa.Array:
+            """Every annotation may have a name of its own, so only the names of ops are seen by Python."""
+            op = np.where(is_op, self._name.codes, -1)
+            stats = self._by_group(examples, [op, is_input.view(np.int8), *places], _row_by_row(encode))
+            name = (np.cumsum(is_used) - 1)[self._name.codes[examples]]
+            return wire.joined([ids.take(name), stats(examples)])
 
-    def _timing(self, plane: Plane) -> list[Piece]:
-        return [self._offsets(self._start), self._durations, *self._group_ids(plane)]
+        places = [self._module.codes, self._backward.view(np.int8)]
+        return self._by_group(rows, [self._name.codes, is_op.view(np.int8), *places], heads)
 
-    def _offsets(self, times: np.ndarray) -> Piece:
-        return lambda rows: wire.integers(2, (times[rows] - self._zero) * 1000)
+    def _timing(self, rows: Rows) -> pa.Array:
+        return wire.integer_fields({2: self._offset_ps(self._start[rows]), 3: self._duration_ps[rows]})
 
-    def _durations(self, rows: Rows) -> pa.Array:
-        return wire.integers(3, self._duration_ps[rows])
+    def _offset_ps(self, times: np.ndarray) -> np.ndarray:
+        return (times - self._zero) * 1000
 
-    def _group_ids(self, plane: Plane) -> list[Piece]:
+    def _step_stats(self, plane: Plane, with_marks: bool = True) -> list[Piece]:
+        """The group of each event, and what marks a step's own event as one."""
         if len(self._steps) == 0:
             return []
         # The memory view shows a group's id as the step, so the id is its number where that can be.
         usable = (np.diff(self._numbers, prepend=-1) > 0).all() and self._numbers[-1] < 2**31
-        ids = self._numbers if usable else np.arange(len(self._steps))
-        return [wire.looked_up(self._step_of, plane.numbers("group_id", ids))]
+        ids = plane.numbers("group_id", self._numbers if usable else np.arange(len(self._steps)))
+        if not with_marks:
+            return [wire.looked_up(self._step_of, ids)]
+        place = self._step_of.copy()
+        place[self._steps] += len(ids)
+        return [wire.looked_up(place, pa.concat_arrays([ids, wire.joined([ids, *self._step_marks(plane)])]))]
 
-    def _step_marks(self, plane: Plane) -> list[Piece]:
-        if len(self._steps) == 0:
-            return []
+    def _step_marks(self, plane: Plane) -> list[pa.Array | bytes]:
         name, number = self._name.take(self._steps), pa.array(self._numbers).cast(pa.string())
         shown = name.to_arrow().cast(pa.string())
         is_numbered = pc.match_substring_regex(shown, r"#\d+$")
         label = pc.if_else(is_numbered, shown, pc.binary_join_element_wise(shown, number, " "))
-        stats = [
+        return [
             plane.stat("_r", 1),
             plane.numbers("step_num", self._numbers),
             plane.texts("step_name", label),
         ]
-        place = np.full(len(self._events), -1, np.int32)
-        place[self._steps] = np.arange(len(self._steps))
-        return [wire.looked_up(place, wire.joined(stats))]
 
     def _details(self, plane: Plane) -> list[Piece]:
         events, pieces = self._events, []
@@ -197,8 +196,8 @@ class _Space:
             last = self._start + self._duration - 1
             pieces = [
                 wire.looked_up(np.zeros(len(last), np.int8), [head]),
-                self._offsets(last),
-                *self._group_ids(plane),
+                lambda rows: wire.integers(2, self._offset_ps(last[rows])),
+                *self._step_stats(plane, with_marks=False),
             ]
             plane.add_lines([(_EMPTY_STEPS_LINE, "steps with no ops", len(rows))], rows, pieces)
 
@@ -233,9 +232,14 @@ class _Space:
         amounts["addr"] = np.where(
             present(self._events, "address"), numbers(self._events, "address"), abs(size)
         )
-        pieces = [self._by_group(rows, keys, encode), *self._timing(plane)]
+        pieces = [self._by_group(rows, keys, _row_by_row(encode)), self._timing]
+        pieces += self._step_stats(plane, with_marks=False)
         pieces += [plane.number_stat(name, values, is_block) for name, values in amounts.items()]
         plane.add_lines([(_MEMORY_LINE, "memory", len(rows))], rows, pieces)
+
+
+def _row_by_row(encode: Callable[[int], bytes]) -> _Encode:
+    return lambda rows: [encode(row) for row in rows.tolist()]
 
 
 def _stats(plane: Plane, values: dict[str, object]) -> bytes:

@@ -62,24 +62,43 @@ def looked_up(codes: np.ndarray, encoded: Sequence[bytes] | pa.Array) -> Piece:
 
 
 def varints(prefix: Callable[[int], bytes], values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
-    """Each value after ``prefix(width)``. All are padded to one width, which the format allows."""
-    rest = values.astype(np.uint64)
-    width = len(varint(int(rest.max(initial=0))))
-    head = prefix(width)
-    matrix = np.empty((len(rest), len(head) + width), np.uint8)
-    matrix[:, : len(head)] = np.frombuffer(head, np.uint8)
-    for place in range(len(head), len(head) + width):
-        matrix[:, place] = rest.astype(np.uint8) | 0x80
-        rest >>= np.uint64(7)
-    matrix[:, -1] &= 0x7F
-    validity = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    offsets = np.arange(0, matrix.size + 1, matrix.shape[1], dtype=np.int64)
-    buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(matrix)]
-    return pa.Array.from_buffers(pa.large_binary(), len(rest), buffers)
+    """Each value after ``prefix(width)``."""
+    digits = _digits(values)
+    return _side_by_side([*prefix(len(digits)), *digits], len(values), valid)
 
 
 def integers(field: int, values: np.ndarray) -> pa.Array:
-    return varints(lambda _: varint(field << 3), values)
+    return integer_fields({field: values})
+
+
+def integer_fields(fields: dict[int, np.ndarray]) -> pa.Array:
+    """Several fields as one part, since joining parts is what costs most."""
+    columns: list[np.ndarray | int] = []
+    for field, values in fields.items():
+        columns += [*varint(field << 3), *_digits(values)]
+    return _side_by_side(columns, len(values))
+
+
+def _digits(values: np.ndarray) -> list[np.ndarray]:
+    """The bytes of the varints, place by place. All are padded to one width, which the format allows."""
+    rest, digits = values.astype(np.uint64), []
+    for _ in varint(int(rest.max(initial=0))):
+        digits.append(rest.astype(np.uint8) | 0x80)
+        rest >>= np.uint64(7)
+    digits[-1] &= 0x7F
+    return digits
+
+
+def _side_by_side(
+    columns: Sequence[np.ndarray | int], rows: int, valid: np.ndarray | None = None
+) -> pa.Array:
+    matrix = np.empty((rows, len(columns)), np.uint8)
+    for place, column in enumerate(columns):
+        matrix[:, place] = column
+    validity = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    offsets = np.arange(0, matrix.size + 1, len(columns), dtype=np.int64)
+    buffers = [validity, pa.py_buffer(offsets), pa.py_buffer(matrix)]
+    return pa.Array.from_buffers(pa.large_binary(), rows, buffers)
 
 
 def strings(field: int, values: pa.Array) -> pa.Array:
