@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,10 @@ from harness import Work, op_bound_step, show, spread, torch_profiler
 import torch_ext
 
 MILLION = 1_000_000
+ROUNDS = 3
+
+Figures = dict[str, float]
+Turn = tuple[str, int]  # who is measured, and on how many events
 
 
 def memory(field: str) -> int:
@@ -31,8 +36,8 @@ def seconds(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def measure(who: str, wanted: int, folder: str) -> dict[str, float]:
-    ours, step = who == "ours", op_bound_step()
+def measure(who: str, wanted: int, folder: str) -> Figures:
+    ours, step = who != "theirs", op_bound_step()
     step()
     with torch_ext.profile() as sample:
         step()
@@ -45,56 +50,69 @@ def measure(who: str, wanted: int, folder: str) -> dict[str, float]:
     prof.start()
     for _ in range(steps):
         step()
+    if who == "backed":
+        # A virtual machine may return free memory to its host, and then pays many times over to touch it.
+        # How much is in that state depends on what ran before. Memory that was freed just now is not.
+        np.ones(2 << 30, np.uint8)
     used = os.times()
     result = {"stop": seconds(prof.stop)}
     if not ours:  # its export is slower once its table has been built
         result["chrome"] = seconds(lambda: prof.export_chrome_trace(f"{folder}/trace.json"))
     result["table"] = result["stop"] + seconds(prof.table if ours else lambda: prof.key_averages().table())
-    result["kernel"] = (os.times().system - used.system) / result["table"]
+    result["kernel"] = 100 * (os.times().system - used.system) / result["table"]
     result["peak"] = (memory("VmHWM") - before) / (steps * each)
-    if ours and wanted == MILLION:
-        result["chrome"] = seconds(lambda: prof.export_chrome_trace(f"{folder}/trace.json"))
-        result["xspace"] = seconds(lambda: prof.export_xspace(folder))
+    if who == "ours" and wanted == MILLION:
+        placing = seconds(lambda: prof.events)  # whichever export comes first pays for this
+        result["chrome"] = placing + seconds(lambda: prof.export_chrome_trace(f"{folder}/trace.json"))
+        result["xspace"] = placing + seconds(lambda: prof.export_xspace(folder))
         prof.save(f"{folder}/saved")
         result["saved"] = os.path.getsize(f"{folder}/saved") / (steps * each)
     return result
 
 
-def in_fresh_processes(who: str, events: int, count: int) -> dict[str, np.ndarray]:
-    command = [sys.executable, __file__, who, str(events)]
-    results = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(count)]
-    return {key: np.array([result[key] for result in results]) for key in results[0]}
+def in_fresh_process(who: str, events: int) -> Figures:
+    return json.loads(subprocess.check_output([sys.executable, __file__, who, str(events)]).splitlines()[-1])
+
+
+def interleaved(turns: list[Turn]) -> dict[Turn, dict[str, np.ndarray]]:
+    runs = defaultdict(list)
+    for turn in turns * ROUNDS:
+        runs[turn].append(in_fresh_process(*turn))
+    return {
+        turn: {key: np.array([run[key] for run in each]) for key in each[0]} for turn, each in runs.items()
+    }
 
 
 def main() -> None:
-    print("A million events. Brackets hold the range over nine processes.")
-    ours = in_fresh_processes("ours", MILLION, 9)
+    small, backed = ("ours", MILLION), ("backed", MILLION)
+    peer = [] if "--no-peer" in sys.argv else [("theirs", MILLION)]
+    runs = interleaved(
+        [small, ("ours", 10 * MILLION), small, *peer, small, backed, ("backed", 10 * MILLION), backed]
+    )
+    ours, theirs = runs[small], runs.get(("theirs", MILLION))
+    print(f"A million events. Brackets hold the range over {len(ours['table'])} processes.")
     show("  stop to table", spread(ours["table"]), unit="s")
-    show("  the kernel's share of that, in page faults", spread(100 * ours["kernel"]), unit="%")
+    show("  the kernel's share of that, in page faults", spread(ours["kernel"]), unit="%")
     show("  peak memory an event", spread(ours["peak"]), 150, unit="bytes")
     show("  saved size an event", spread(ours["saved"]), 16, unit="bytes")
     show("  Chrome export", spread(ours["chrome"]), unit="s")
     show("  XSpace export, against our Chrome export", spread(ours["xspace"] / ours["chrome"]), 1)
-    if "--no-peer" not in sys.argv:
-        theirs = {key: values[0] for key, values in in_fresh_processes("theirs", MILLION, 1).items()}
-        show(
-            f"  torch.profiler's stop to table ({theirs['table']:.0f} s)",
-            spread(theirs["table"] / ours["table"]),
-            at_least=300,
-            unit="x",
-        )
-        show(
-            f"  torch.profiler's Chrome export ({theirs['chrome']:.1f} s)",
-            spread(theirs["chrome"] / ours["chrome"]),
-            at_least=4,
-            unit="x",
-        )
-        show("  torch.profiler's peak memory an event", theirs["peak"], unit="bytes")
-    large = in_fresh_processes("ours", 10 * MILLION, 3)
-    print("Ten million events, against one million. Three processes.")
+    if theirs:
+        for what, key, target in (("stop to table", "table", 300), ("Chrome export", "chrome", 4)):
+            show(f"  torch.profiler's {what}", spread(theirs[key]), unit="s")
+            show("    against ours", spread(np.median(theirs[key]) / ours[key]), at_least=target, unit="x")
+        show("  torch.profiler's peak memory an event", spread(theirs["peak"]), unit="bytes")
+    large = runs["ours", 10 * MILLION]
+    print(f"Ten million events, against one million. {ROUNDS} processes.")
     show("  stop to table", spread(large["table"] / np.median(ours["table"])), 11)
-    show("  the kernel's share of that, in page faults", spread(100 * large["kernel"]), unit="%")
+    show("  the kernel's share of that, in page faults", spread(large["kernel"]), unit="%")
     show("  peak memory an event", spread(large["peak"] / np.median(ours["peak"])), 1)
+    print("The same, with memory that the machine has in hand.")
+    show("  stop to table, a million", spread(runs[backed]["table"]), unit="s")
+    show("  the kernel's share of that, in page faults", spread(runs[backed]["kernel"]), unit="%")
+    large = runs["backed", 10 * MILLION]
+    show("  ten million, against that", spread(large["table"] / np.median(runs[backed]["table"])), 11)
+    show("  the kernel's share of that, in page faults", spread(large["kernel"]), unit="%")
 
 
 if __name__ == "__main__":
