@@ -1,7 +1,7 @@
 """The columns of the event table. docs/source/events.rst says what each holds."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +44,14 @@ SCHEMA = pa.schema(
 _FIELDS = {field.name: field for field in SCHEMA}
 REQUIRED = ("kind", "name", "start_ns", "duration_ns")
 _ZERO_BY_DEFAULT = ("self_ns", "thread", "lane", "rank", "instant", "unfinished", "cut")
+_FIRST_WITH_SAME_DEFAULT = {
+    name: next(
+        other
+        for other in _FIELDS
+        if _FIELDS[other].type == field.type and (other in _ZERO_BY_DEFAULT) == (name in _ZERO_BY_DEFAULT)
+    )
+    for name, field in _FIELDS.items()
+}
 _NO_VALUES = pa.array([], pa.string())
 _TIME_LIMIT_NS = 2**61
 
@@ -62,15 +70,13 @@ def conform(events: object) -> pa.Table:
         raise ValueError("two columns of the events have the same name")
     if missing := [name for name in REQUIRED if name not in names]:
         raise ValueError(f"the events lack the column {', '.join(missing)}")
-    zeros = _zeros(len(events))
+    given, default = dict(zip(names, events.columns, strict=True)), _defaults(len(events))
     columns = {
-        name: _conform_column(events[name], field, zeros)
-        if name in names
-        else _default(field, len(events), zeros)
+        name: _conform_column(given.pop(name), field, default) if name in given else default(name)
         for name, field in _FIELDS.items()
     }
     _check_values(columns)
-    return pa.table(columns | {name: events[name] for name in names if name not in columns})
+    return pa.table(columns | given) if given else pa.Table.from_arrays([*columns.values()], schema=SCHEMA)
 
 
 def take(events: pa.Table, rows: np.ndarray) -> pa.Table:
@@ -102,6 +108,7 @@ def splice(
         pieces += [(False, row, place - row)] + [(True, number, 1)] * (not removes)
         row = place + removes
     pieces.append((False, row, len(events) - row))
+    pieces = [piece for piece in pieces if piece[2]] or pieces
 
     def join(old: pa.Array, new: pa.Array) -> pa.Array:
         return pa.concat_arrays([(new if is_added else old).slice(first, n) for is_added, first, n in pieces])
@@ -117,22 +124,21 @@ def splice(
         return pa.DictionaryArray.from_arrays(indices, values, safe=False)
 
     size = len(events) + len(places) - len(removed)
-    zeros, columns = _zeros(size + len(removed)), {}
-    for field, column in zip(events.schema, events.columns, strict=True):
-        new = added.get(field.name)
-        if new is None and _is_default(column, field.name):
-            columns[field.name] = column if size == len(events) else _default(field, size, zeros)
+    default, default_of_added, columns = _defaults(size), _defaults(len(places)), {}
+    for name, column in zip(events.column_names, events.columns, strict=True):
+        new = added.get(name)
+        if new is None and _is_default(column, name):
+            columns[name] = column if size == len(events) else default(name)
             continue
         old = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if isinstance(old, pa.DictionaryArray):
-            columns[field.name] = join_text(old, [None] * len(places) if new is None else list(new))
+            columns[name] = join_text(old, [None] * len(places) if new is None else list(new))
         elif new is not None:
-            columns[field.name] = join(old, pa.array(new))
-        elif field.name in _ZERO_BY_DEFAULT:
-            columns[field.name] = join(old, _default(field, len(places), zeros))
+            columns[name] = join(old, pa.array(new))
         else:
-            columns[field.name] = join(old, pa.nulls(len(places), field.type))
-    return pa.table(columns)
+            blank = default_of_added(name) if name in _FIELDS else pa.nulls(len(places), old.type)
+            columns[name] = join(old, blank)
+    return pa.Table.from_arrays([*columns.values()], schema=events.schema)
 
 
 def is_default(events: pa.Table, name: str) -> bool:
@@ -150,9 +156,18 @@ def empty() -> pa.Table:
     return conform(SCHEMA.empty_table())
 
 
-def _zeros(rows: int) -> pa.Buffer:
+def _defaults(rows: int) -> Callable[[str], pa.Array]:
+    """Gives the column of a name as leaving it out would. Those of one type are one array."""
     # Zeroed pages that are never written take no memory, so unused columns are free.
-    return pa.py_buffer(np.zeros(rows + 1, np.int64))
+    zeros = pa.py_buffer(np.zeros(rows + 1, np.int64))
+    made: dict[str, pa.Array] = {}
+
+    def default(name: str) -> pa.Array:
+        if (twin := _FIRST_WITH_SAME_DEFAULT[name]) not in made:
+            made[twin] = _default(_FIELDS[twin], rows, zeros)
+        return made[twin]
+
+    return default
 
 
 def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
@@ -164,11 +179,11 @@ def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
     return pa.Array.from_buffers(field.type, rows, buffers, null_count=rows)
 
 
-def _conform_column(column: pa.ChunkedArray, field: pa.Field, zeros: pa.Buffer) -> pa.Array:
+def _conform_column(column: pa.ChunkedArray, field: pa.Field, default: Callable[[str], pa.Array]) -> pa.Array:
     if column.null_count == len(column):
         if field.name in REQUIRED and len(column):
             raise ValueError(f"the column {field.name} holds nulls")
-        return _default(field, len(column), zeros)
+        return default(field.name)
     try:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if field.type != TEXT:
