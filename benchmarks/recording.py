@@ -113,7 +113,7 @@ def sampling() -> None:
         "torch_ext": (torch_ext.profile, lambda prof: prof.table()),
         "torch.profiler": (torch_profiler, lambda prof: prof.key_averages().table()),
     }
-    rounds = np.array([[percent_added(*each) for each in profilers.values()] for _ in range(41)])
+    rounds = np.array([[percent_added(*each) for each in profilers.values()] for _ in range(81)])
     ours, theirs = rounds[1:].swapaxes(0, 1)
     print("\nOne step in a hundred, with its table")
     show("  added to the job by torch.profiler", median(theirs.sum(axis=1)), unit="%")

@@ -72,6 +72,33 @@ def test_a_schedule_samples_steps(marked):
     assert (prof.step_num, prof.events) == (12, ready[-1].events)
 
 
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"wait": 7, "warmup": 2, "active": 2, "skip_first": 3, "repeat": 2},
+        {"wait": 9, "warmup": 1, "active": 1, "skip_first": 4, "skip_first_wait": 1, "repeat": 3},
+        {"wait": 1200, "warmup": 1, "active": 1},
+    ],
+)
+def test_torchs_schedule_records_what_asking_at_each_step_would(plan):
+    planned, asked = schedule(**plan), []
+
+    def users_own(step):
+        asked.append(step)
+        return planned(step)
+
+    records = (torch.profiler.ProfilerAction.RECORD, torch.profiler.ProfilerAction.RECORD_AND_SAVE)
+    expected = [step for step in range(2500) if planned(step) in records]
+    for each in (planned, users_own):
+        ready = []
+        with torch_ext.profile(schedule=each, on_trace_ready=ready.append) as prof:
+            for _ in range(2500):
+                torch.ones(1)
+                prof.step()
+        assert [step for stretch in ready for step in totals(stretch, "step")] == expected
+    assert asked == list(range(2501))
+
+
 @pytest.mark.filterwarnings("ignore:Profiler won't be using warmup")
 def test_a_stretch_that_begins_as_the_job_ends_does_not_replace_the_last():
     ready = []

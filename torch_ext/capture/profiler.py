@@ -20,6 +20,8 @@ from .options import DEFAULT_MAX_BYTES, Options
 from .recording import BusyError, Recording, is_busy
 
 _RECORDS = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
+_TORCH_SCHEDULE_CODE = torch.profiler.schedule(wait=0, warmup=1, active=1).__code__
+_LOOK_AHEAD = 1000
 
 
 class profile(Profile):
@@ -83,6 +85,7 @@ class profile(Profile):
         self._unread: Recording | None = None
         self._action: ProfilerAction | None = None
         self._waiting_on: Callable[[int], Any] | None = None  # the schedule, while step() need only ask it
+        self._unchanged = range(0)  # steps for which it need not even ask
         self._optimizer_hook: Any = None
         self._followed_optimizer: int | None = None
         self.step_num = 0
@@ -162,6 +165,8 @@ class profile(Profile):
         if (schedule := self._waiting_on) is not None:
             # The job has emptied the processor's caches, so each call and lock spared here is microseconds.
             self.step_num += 1
+            if self.step_num in self._unchanged:
+                return
             if (action := schedule(self.step_num)) is not self._action and not self._in_forked_child():
                 with self._lock:
                     self._act(action)
@@ -222,6 +227,7 @@ class profile(Profile):
         records = action in _RECORDS
         waits = not records and self._optimizer_hook is None and self._started_in is not None
         self._waiting_on = self._schedule if waits and self._recording is None else None
+        self._unchanged = _known_to_repeat(self._waiting_on, self.step_num, self._action)
         try:
             if self._recording is not None and (ended is ProfilerAction.RECORD_AND_SAVE or not records):
                 self._hand_over(first=[_finish_optimizer_step] if in_optimizer else [])
@@ -262,6 +268,15 @@ class _Stretch(Profile):
     def export_chrome_trace(self, path: PathLike, **_: object) -> None:
         """``torch.profiler.tensorboard_trace_handler`` passes options that choose among torch's exporters."""
         super().export_chrome_trace(path)
+
+
+def _known_to_repeat(schedule: Callable[[int], Any] | None, step: int, action: ProfilerAction) -> range:
+    """The next steps with the same action. Only torch's schedules, which keep no state, are asked early."""
+    past = step + 1
+    if schedule is not None and getattr(schedule, "__code__", None) is _TORCH_SCHEDULE_CODE:
+        while past < step + _LOOK_AHEAD and schedule(past) is action:
+            past += 1
+    return range(step + 1, past)
 
 
 def _checked(action: object) -> ProfilerAction:
