@@ -5,6 +5,7 @@ Usage: recording.py [SECTION...]. Times are the working thread's CPU time; brack
 
 import contextlib
 import functools
+import random
 import sys
 import tempfile
 import threading
@@ -123,21 +124,30 @@ def sampling() -> None:
         show(f"    {name}", median(values), unit="%")
 
 
-def idle() -> None:
-    @contextlib.contextmanager
-    def after_a_stop():
-        with torch_ext.profile(**ALL_OPTIONS):
-            work()
-        yield
+def stopped() -> None:
+    """A stop leaves the caches cold, which passes. Anything that it left running would not."""
+    work, order = warm_step(), random.Random(0)
+    profilers = {
+        "nothing: the noise": contextlib.nullcontext,
+        "the floor": floor,
+        "torch_ext": functools.partial(torch_ext.profile, **ALL_OPTIONS),
+        "torch.profiler": functools.partial(torch_profiler, **ALL_OPTIONS),
+    }
+    changes = {name: [] for name in profilers}
+    for _ in range(150):
+        for name in order.sample(list(profilers), len(profilers)):
+            before = [cpu_ns(work) for _ in range(4)]
+            with profilers[name]():
+                work()
+            changes[name].append([100 * (cpu_ns(work) / np.median(before) - 1) for _ in range(8)])
+    print("\nSteps after a stop, against those before the start")
+    for title, steps in (("the first", slice(1)), ("the fifth to eighth", slice(4, 8))):
+        for name, rounds in changes.items():
+            show(f"  {title}, after {name}", median(np.median(np.array(rounds)[:, steps], axis=1)), unit="%")
 
-    work = op_bound_step()
-    times = interleave(work, {"none": contextlib.nullcontext, "stopped": after_a_stop}, 100)
-    print("\nIdle")
-    show(
-        "  the step right after a stop",
-        ratio(100 * (times["stopped"] - times["none"]), times["none"]),
-        unit="%",
-    )
+
+def idle() -> None:
+    print("\nAn annotation with no capture on")
     spans = {"ours": torch_ext.annotate, "theirs": torch.profiler.record_function}
     timers = {
         name: timeit.Timer("with span('a'): pass", globals={"span": span}) for name, span in spans.items()
@@ -223,7 +233,9 @@ def drift() -> None:
     show("  widest drift from the monotonic clock over a minute", float(np.ptp(error)) / 1000, unit="us")
 
 
-SECTIONS = {section.__name__: section for section in (step, others, sampling, idle, threads, accuracy, drift)}
+SECTIONS = {
+    section.__name__: section for section in (step, others, sampling, stopped, idle, threads, accuracy, drift)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SECTIONS:
