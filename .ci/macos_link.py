@@ -62,7 +62,7 @@ def main(folder: Path) -> None:
         str(recipe.torch_folder()): str(torch),
         sysconfig.get_path("include"): str(python_headers(folder)),
     }
-    flags = recipe.compile_flags()
+    flags = recipe.compile_flags("darwin")
     for here, there in moved.items():
         flags = [flag.replace(here, there) for flag in flags]
     # Optimizing would only make it slower, but -O0 turns on zig's sanitizer.

@@ -53,7 +53,7 @@ def libraries_for(platform: str = sys.platform) -> list[Library]:
 def abi() -> str:
     import torch
 
-    return f"{torch.__version__} {torch.version.git_version} {MODULE_SUFFIX} {_OPTIONS}"
+    return f"{torch.__version__} {torch.version.git_version} {MODULE_SUFFIX} {_options(sys.platform)}"
 
 
 def torch_folder() -> Path:
@@ -62,15 +62,17 @@ def torch_folder() -> Path:
     return Path(torch.__file__).parent
 
 
-_OPTIONS = ["-std=c++20", "-O2", "-g0", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-if sys.platform == "linux":
-    _OPTIONS.append("-fno-plt")  # a call into torch then touches one page of code fewer
+def _options(platform: str) -> list[str]:
+    options = ["-std=c++20", "-O2", "-g0", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    if platform == "linux":
+        options.append("-fno-plt")  # a call into torch then touches one page of code fewer
+    return options
 
 
-def compile_flags() -> list[str]:
+def compile_flags(platform: str = sys.platform) -> list[str]:
     headers = torch_folder() / "include"
     folders = [headers, headers / "torch/csrc/api/include", headers / "kineto", sysconfig.get_path("include")]
-    return [*_OPTIONS, *(f"-isystem{folder}" for folder in folders)]
+    return [*_options(platform), *(f"-isystem{folder}" for folder in folders)]
 
 
 def link_flags() -> list[str]:
