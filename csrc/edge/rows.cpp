@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/profiler_kineto.h>
 #include <torch/csrc/profiler/collection.h>
 
+#include "torch_releases/differences.h"
+
 namespace torch_ext::edge {
 namespace {
 
@@ -145,7 +147,7 @@ class Flattener {
       return false;
     }
     row.kind = kInnerOp;
-    const Inputs inputs = own_inputs(op, op.inputs_);
+    const Inputs inputs = own_inputs(op, releases::recorded_inputs(op));
     row.shapes = intern(json_list(inputs, shape_of));
     // The interpreter's event does not say which overload it called. The dispatcher's of the same name does.
     Row& host = capture.rows[row.host];
@@ -154,7 +156,7 @@ class Flattener {
       host.dtypes = intern(json_list(inputs, dtype_of));
     }
     if (options_.with_flops) {
-      row.arguments = intern(arguments_of(inputs, own_inputs(op, op.concrete_inputs_)));
+      row.arguments = intern(arguments_of(inputs, own_inputs(op, releases::recorded_lists(op))));
     }
     return options_.with_flops;
   }

@@ -38,9 +38,9 @@ class Library(NamedTuple):
 LIBRARIES = {
     library.name: library
     for library in (
-        Library("recorder", ("recorder", "probes")),
-        Library("emulator", ("emulator",)),
-        Library("edge", ("edge",)),
+        Library("recorder", ("recorder", "probes", "torch_releases")),
+        Library("emulator", ("emulator", "torch_releases")),
+        Library("edge", ("edge", "torch_releases")),
     )
 }
 

@@ -1,9 +1,8 @@
 // Each limit is a check in torch's Metal backend, and its message is the cause that a Mac gives.
 #include "emulator/dispatch/limits.h"
 
-#include <torch/version.h>
-
 #include "emulator/runtime/hooks.h"
+#include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -54,6 +53,7 @@ void check_adaptive_pool(at::IntArrayRef input, at::IntArrayRef output, bool ave
 
 Limit adaptive_pool(bool averages) {
   return [=](const Call& call) {
+    if (!averages && releases::kMaxPoolsAnySizes) return;
     check_adaptive_pool(call["self"].toTensor().sizes(), call["output_size"].toIntVector(), averages);
   };
 }
@@ -105,9 +105,7 @@ struct Rule {
 const std::vector<Rule>& rules() {
   static const auto& table = *new std::vector<Rule>{
       {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"}, adaptive_pool(/*averages=*/true)},
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
       {{"adaptive_max_pool2d"}, adaptive_pool(/*averages=*/false)},
-#endif
       {{"_mps_convolution", "_mps_convolution_transpose"},
        refuse(is_integral, "Convolution is supported only for Floating types")},
       {{"_mps_convolution", "_mps_convolution_transpose"}, convolution_size},

@@ -13,6 +13,7 @@
 #include "emulator/runtime/in_place.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/stream.h"
+#include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -20,8 +21,13 @@ namespace {
 std::atomic<unsigned> macos_major{0}, macos_minor{0};
 std::atomic<bool> tracing{false};
 
+struct EventCalls {
+  static void record(uint32_t id, int64_t) { record_event(id); }
+  static void wait(uint32_t id, int64_t) { wait_for_event(id); }
+};
+
 // Holds no state: see replace_in_place.
-struct Hooks final : at::MPSHooksInterface {
+struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls> {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -67,8 +73,6 @@ struct Hooks final : at::MPSHooksInterface {
 
   uint32_t acquireEvent(bool timed) const override { return acquire_event(timed); }
   void releaseEvent(uint32_t id) const override { release_event(id); }
-  void recordEvent(uint32_t id) const override { record_event(id); }
-  void waitForEvent(uint32_t id) const override { wait_for_event(id); }
   void synchronizeEvent(uint32_t id) const override { synchronize_event(id); }
   bool queryEvent(uint32_t id) const override { return query_event(id); }
   double elapsedTimeOfEvents(uint32_t start, uint32_t end) const override {
@@ -113,7 +117,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
     if (*event == nullptr) {
-      *event = reinterpret_cast<void*>(uintptr_t{acquire_event(flag == c10::EventFlag::BACKEND_DEFAULT)});
+      *event = reinterpret_cast<void*>(uintptr_t{acquire_event(releases::asks_for_timing(flag))});
     }
     record_event(id_of(*event));
   }
