@@ -7,7 +7,8 @@
 #include "emulator/runtime/hooks.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/reports.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/serial_queue.h"
+#include "emulator/runtime/waiting.h"
 
 namespace py = pybind11;
 
@@ -59,6 +60,11 @@ void report_concurrent_use(const std::string& op) {
   reports.attr("concurrent_use")(op);
 }
 
+void report_stream_race(const std::string& op, int64_t stream, int64_t writer) {
+  py::gil_scoped_acquire gil;
+  reports.attr("stream_race")(op, stream, writer);
+}
+
 void report_fallback(const std::string& op) {
   py::gil_scoped_acquire gil;
   reports.attr("fallback")(op);
@@ -75,7 +81,14 @@ PYBIND11_MODULE(_emulator, m) {
     set_low_watermark(low);
   });
   m.def("set_macos_version", &set_macos_version);
+  m.def("check_stream", [](int64_t id) { with_short_errors([=] { checked_stream(id); }); });
+  m.def("synchronize_stream", [](int64_t id) { synchronize_stream(checked_stream(id)); });
+  m.def("query_stream", [](int64_t id) { return query_stream(checked_stream(id)); });
+  m.def("queue_calls", [] { return py::capsule(&kQueueCalls); });
+  // For tests.
+  m.def("run_on_queue", [](const py::function& work) { run_on_queue([&] { work(); }); });
   m.def("synchronize_count", &synchronize_count);
+  m.def("synchronize_count_off_queue", &synchronize_count_off_queue);
   m.def("resize_storage", [](uintptr_t storage, size_t bytes) {
     with_short_errors([=] { resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), bytes); });
   });

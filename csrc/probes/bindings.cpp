@@ -54,9 +54,15 @@ void end(py::handle owner, py::handle exception) {
 
 void mark_step(uint32_t number) {
   note_device_memory();
-  const uint64_t now = clock::ticks();
-  if (Writer writer; writer)
-    writer.log().instant({.start = now, .end = now, .tag = kStepMark, .number = number});
+  Writer writer;
+  if (!writer) return;
+  const uint64_t now = writer.log().now();
+  writer.log().instant({.start = now, .end = now, .tag = kStepMark, .number = number});
+}
+
+uint64_t ticks() {
+  Writer writer;
+  return writer ? writer.log().now() : clock::ticks();
 }
 
 PyTypeObject* as_type(const py::type& type) {
@@ -97,6 +103,10 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("mark_step", mark_step);
   module.def("note_exception", [](py::handle exception) { note_exception(exception.ptr()); });
   module.def("device_error", [] { return py::bytes(device_error()); });
+  module.def("raise_device_error", raise_device_error);
+  module.def("skipped_waits", skipped_waits);
+  module.def("use_queue_calls",
+             [](const py::capsule& calls) { use_queue_calls(calls.get_pointer<QueueCalls>()); });
   module.def("watch_modules", [](const py::type& base, const py::dict& known, const py::function& resolve) {
     install_module_probe(as_type(base), known.ptr(), resolve.ptr());
   });
@@ -104,7 +114,7 @@ PYBIND11_MODULE(_recorder, module) {
   static PyMethodDef plain[] = {{"nest_spans", nest_spans, METH_VARARGS, nullptr}, {}};
   if (PyModule_AddFunctions(module.ptr(), plain) < 0) throw py::error_already_set();
   module.def("self_of", self_of_frame);
-  module.def("ticks", [] { return clock::ticks(); });
+  module.def("ticks", ticks);
   module.def("clock_source", clock::source);
-  module.def("use_fake_clock", clock::use_fake);
+  module.def("use_fake_clock", clock::use_fake, "step_ns"_a, "tick_ns"_a = 1);
 }

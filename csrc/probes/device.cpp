@@ -6,6 +6,11 @@
 #include <optional>
 
 #include "probes/probes.h"
+#include "torch_releases/differences.h"
+
+#if defined(__APPLE__)
+#include <dispatch/dispatch.h>
+#endif
 
 namespace torch_ext {
 namespace {
@@ -14,6 +19,33 @@ std::atomic<bool> tracks_memory{false};
 std::atomic<uint64_t> last_total{0};
 
 std::atomic<const std::string*> wait_error{nullptr};
+std::atomic<uint64_t> waits_skipped{0};
+
+#if defined(__APPLE__)
+constexpr QueueCalls kLibdispatch = {
+    .run_on =
+        [](void* queue, void* context, void (*work)(void*)) {
+          dispatch_sync_f(static_cast<dispatch_queue_t>(queue), context, work);
+        },
+    .label_of = [](void* queue) { return dispatch_queue_get_label(static_cast<dispatch_queue_t>(queue)); },
+};
+std::atomic<const QueueCalls*> queue_calls{&kLibdispatch};
+#else
+std::atomic<const QueueCalls*> queue_calls{nullptr};
+#endif
+
+// No exception may leave it, since libdispatch may be its caller.
+void synchronize(void*) {
+  try {
+    at::detail::getMPSHooks().deviceSynchronize();
+  } catch (const std::exception& error) {
+    keep_device_error(std::current_exception());
+    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+    const std::string* none = nullptr;
+    const auto* text = new std::string(torch_error ? torch_error->what_without_backtrace() : error.what());
+    if (!wait_error.compare_exchange_strong(none, text)) delete text;
+  }
+}
 
 struct Failure {
   uint64_t capture_serial;
@@ -27,6 +59,7 @@ void reset_device_probe(bool track_memory) {
   if (track_memory) last_total = at::detail::getMPSHooks().getCurrentAllocatedMemory();
   tracks_memory = track_memory;
   delete wait_error.exchange(nullptr);
+  waits_skipped = 0;
 }
 
 // Metal's allocator reports to no profiler, so its counter is compared at the edges of each op.
@@ -40,16 +73,27 @@ void note_device_memory() {
   }
 }
 
+void use_queue_calls(const QueueCalls* calls) {
+  queue_calls = calls;
+}
+
 void wait_for_device() {
-  try {
-    at::detail::getMPSHooks().deviceSynchronize();
-  } catch (const std::exception& error) {
-    // A callback cannot throw into its op, so the error is shown when the capture stops.
-    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-    const std::string* none = nullptr;
-    const auto* text = new std::string(torch_error ? torch_error->what_without_backtrace() : error.what());
-    if (!wait_error.compare_exchange_strong(none, text)) delete text;
+  const QueueCalls* calls = queue_calls;
+  void* queue = calls ? at::detail::getMPSHooks().getDispatchQueue() : nullptr;
+  if (queue && std::string_view(calls->label_of(nullptr)) == calls->label_of(queue)) {
+    // An extension runs this op from a stream's queue. Entering it again would end the process, and a commit
+    // would end the encoder that the extension holds.
+    ++waits_skipped;
+  } else if (queue && !releases::kSynchronizesOnQueues) {
+    calls->run_on(queue, nullptr, synchronize);  // so that no other thread encodes work meanwhile
+  } else {
+    synchronize(nullptr);
   }
+  raise_device_error_at_next_op();
+}
+
+uint64_t skipped_waits() {
+  return waits_skipped;
 }
 
 std::string device_error() {

@@ -130,7 +130,10 @@ void note_exception(PyObject* exception) {
   if (!message || !PyUnicode_Check(message)) return;
   const char* text = PyUnicode_AsUTF8(message);
   if (!text) return PyErr_Clear();
-  if (std::string_view(text).starts_with("MPS backend out of memory")) confirm_out_of_memory();
+  // The second is for one buffer that is larger than any the device can make.
+  for (const char* phrase : {"MPS backend out of memory", "Invalid buffer size"}) {
+    if (std::string_view(text).starts_with(phrase)) confirm_out_of_memory();
+  }
 }
 
 }  // namespace torch_ext

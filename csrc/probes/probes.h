@@ -1,8 +1,10 @@
 // What feeds the recorder. This header names no torch or Python type, so that it is cheap to include.
 #pragma once
 
+#include <exception>
 #include <string>
 
+#include "metal/queue_calls.h"
 #include "recorder/capture.h"
 
 namespace torch_ext {
@@ -29,11 +31,18 @@ void remove_memory_probe();
 // device.cpp
 void reset_device_probe(bool track_memory);
 void note_device_memory();
+void use_queue_calls(const QueueCalls* calls);  // the emulator's, in place of the system's
 void wait_for_device();
+uint64_t skipped_waits();
 std::string device_error();  // of the first wait that failed
 // An mps op is being unwound. Unless the cause is certain, only its Python exception will tell.
 void note_failed_device_op(bool surely_out_of_memory);
 void confirm_out_of_memory();
+
+// device_errors.cpp. The two that raise do nothing while no error is kept.
+void keep_device_error(std::exception_ptr error);
+void raise_device_error_at_next_op();  // of this thread
+void raise_device_error();
 
 // stacks.cpp
 NameId python_stack(NameTable& names);
@@ -64,7 +73,7 @@ inline void inherit_place(Record& record, const ThreadLog& log) {
   if (log.top()->kind() == kOp) record.stack = log.top()->stack;
 }
 
-inline Record memory_record(const ThreadLog& log, uint8_t kind, int64_t bytes, uint64_t value) {
+inline Record memory_record(ThreadLog& log, uint8_t kind, int64_t bytes, uint64_t value) {
   Record record{.start = log.now(), .end = static_cast<uint64_t>(bytes), .tag = kind};
   record.set_value(value);
   inherit_place(record, log);

@@ -37,7 +37,7 @@ Arena::Arena(size_t bytes, bool drop_oldest, int spool_fd)
   fresh();  // the header's
   std::memcpy(header().magic, "TXSPOOL\n", sizeof header().magic);
   header().version = kFormatVersion;
-  header().ns_per_tick = clock::ns_per_tick(clock::read());
+  header().ns_per_tick = ns_per_tick_at_start_ = clock::ns_per_tick(clock::read());
   start_ = clock::read();
   header().start_unix_ns = clock::unix_ns();
   header().start_ticks = start_.ticks;

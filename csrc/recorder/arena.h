@@ -18,6 +18,7 @@ class Arena {
   Header& header() const { return *reinterpret_cast<Header*>(memory_->data()); }
   size_t capacity() const { return capacity_; }
   bool drops_oldest() const { return drop_oldest_; }
+  double ns_per_tick_at_start() const { return ns_per_tick_at_start_; }
 
   // Null if there is no room. A log chunk may hold an ended thread's records already.
   Chunk* take(Use use);
@@ -50,6 +51,7 @@ class Arena {
   const bool drop_oldest_;
   std::unique_ptr<Mapping> memory_;
   clock::Reading start_;
+  double ns_per_tick_at_start_;
   std::mutex mutex_;  // guards what follows, the mapping's growth, and the header's plain fields
   Queue full_, partly_full_, empty_;
   uint64_t serial_ = 0;

@@ -148,8 +148,8 @@ std::unique_ptr<Mapping> copy_capture() {
 }
 
 void end_span(Token token) {
-  const uint64_t now = clock::ticks();
-  if (Writer writer; !writer || writer.log().end(token, now)) return;
+  uint64_t now = 0;
+  if (Writer writer; !writer || writer.log().end(token, now = writer.log().now())) return;
   std::lock_guard lock(control->mutex);
   hold_writers();
   for (Thread* thread : control->threads) {

@@ -37,8 +37,8 @@ struct alignas(64) Thread {
   std::atomic<bool> writing{false};
   std::atomic<bool> admitted{false};  // set by this thread; cleared by whoever holds the writers
   bool needs_fence = true;
-  NameTable* names = nullptr;
   ThreadLog log;
+  NameTable* names = nullptr;
   NameCache known;
   uint64_t capture_serial = 0;  // which capture `names`, `log` and `known` belong to
 };

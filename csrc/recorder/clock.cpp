@@ -1,6 +1,8 @@
 #include "recorder/clock.h"
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdlib>
 #include <string_view>
 
@@ -31,6 +33,7 @@ int64_t now() {
 }
 
 std::atomic<uint64_t> fake_step{0}, fake_now{0};
+std::atomic<double> fake_tick_ns{1};
 
 }  // namespace
 
@@ -42,7 +45,8 @@ const Reading first_reading = read();
 
 uint64_t detail::slow_ticks() {
   const uint64_t step = fake_step.load(std::memory_order_relaxed);
-  return step ? fake_now += step : now<std::chrono::steady_clock>();
+  if (step) return static_cast<uint64_t>((fake_now += step) / fake_tick_ns);
+  return now<std::chrono::steady_clock>();
 }
 
 Reading read() {
@@ -67,7 +71,7 @@ int64_t unix_ns() {
 }
 
 double ns_per_tick(Reading since) {
-  if (!detail::use_counter) return 1;
+  if (!detail::use_counter) return fake_step ? fake_tick_ns.load() : 1;
   constexpr int64_t kLongEnoughNs = 10'000'000, kShortestNs = 200'000;
   Reading last = read();
   if (last.ns - since.ns < kLongEnoughNs) since = first_reading;
@@ -75,11 +79,17 @@ double ns_per_tick(Reading since) {
   return static_cast<double>(last.ns - since.ns) / static_cast<double>(last.ticks - since.ticks);
 }
 
+uint8_t ticks_told_apart(double ns_per_tick) {
+  constexpr double kMarginNs = 1.01;  // the rate is measured again at the stop
+  return static_cast<uint8_t>(std::clamp(std::ceil(kMarginNs / ns_per_tick), 1.0, 255.0));
+}
+
 const char* source() {
   return fake_step ? "fake" : detail::use_counter ? "counter" : "monotonic";
 }
 
-void use_fake(uint64_t step_ns) {
+void use_fake(uint64_t step_ns, double tick_ns) {
+  fake_tick_ns = tick_ns;
   fake_step = step_ns;
   detail::use_counter = step_ns == 0 && counter_is_steady();
 }

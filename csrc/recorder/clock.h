@@ -47,9 +47,13 @@ int64_t unix_ns();
 // Measured from `since` to now, or over the life of the process if that is too short to tell.
 double ns_per_tick(Reading since);
 
+// The fewest ticks by which two readings still differ once they are rounded to whole nanoseconds.
+uint8_t ticks_told_apart(double ns_per_tick);
+
 const char* source();
 
-// For tests: each reading is `step_ns` after the last. 0 gives the real clock back.
-void use_fake(uint64_t step_ns);
+// For tests: each reading is `step_ns` after the last, on a counter that ticks every `tick_ns`. A step of 0
+// gives the real clock back.
+void use_fake(uint64_t step_ns, double tick_ns);
 
 }  // namespace torch_ext::clock

@@ -1,6 +1,7 @@
 // One thread's open spans and finished records. Only that thread touches it, except while writers are held.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "recorder/arena.h"
@@ -11,14 +12,21 @@ namespace torch_ext {
 using Token = uint64_t;
 
 // An op evicts most of what the last one brought into the processor's cache, so an event costs about as much
-// as the cache lines that it touches. All that `begin` and `end` need of this object is in its first 48
+// as the cache lines that it touches. All that `begin` and `end` need of this object is in its first 56
 // bytes.
 class ThreadLog {
  public:
   ThreadLog() = default;
-  ThreadLog(Arena& arena, NameId thread) : thread_(thread << 8), arena_(&arena) {}
+  ThreadLog(Arena& arena, NameId thread)
+      : thread_(thread << 8),
+        least_step_(clock::ticks_told_apart(arena.ns_per_tick_at_start())),
+        arena_(&arena) {}
 
-  uint64_t now() const { return clock::ticks(uses_counter_); }
+  // Later than this thread's last reading, also if the clock has not ticked since. Spans are nested by their
+  // times alone, and Apple's counter ticks only every 42 ns, so a span would often tie with its parent.
+  uint64_t now() {
+    return last_reading_ = std::max(clock::ticks(uses_counter_), last_reading_ + least_step_);
+  }
 
   // The innermost open span, if any.
   const Record* top() const {
@@ -105,9 +113,11 @@ class ThreadLog {
   uint32_t thread_ = 0;
   Chunk* chunk_ = nullptr;
   Record* first_page_ = nullptr;
+  uint64_t last_reading_ = 0;
   uint32_t room_ = 0;
   uint32_t depth_ = 0;
   uint32_t quick_depth_ = 0;  // how many slots `first_page_` has; none once frozen
+  uint8_t least_step_ = 1;
   bool uses_counter_ = clock::uses_counter();
   // Out of room, and dropping the newest. Spans that are open end in place, so what was kept keeps its
   // parents.

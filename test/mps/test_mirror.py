@@ -12,12 +12,21 @@ PAIRS = [(torch_ext.mps, torch.mps), (torch_ext.mps.profiler, torch.mps.profiler
 def test_every_upstream_name_is_there_with_a_compatible_signature(ours, theirs):
     def parameters(function):
         found = inspect.signature(function).parameters.values()
-        return [(p.name, p.kind, p.default) for p in found if p.kind != p.VAR_KEYWORD]
+        return [
+            (p.name, p.kind, p.default) for p in found if p.kind != p.VAR_KEYWORD and p.name != "signposts"
+        ]
 
     assert set(theirs.__all__) <= set(ours.__all__)
     for name in theirs.__all__:
         if callable(getattr(theirs, name)):
             assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name)), name
+
+
+@pytest.mark.parametrize("name", ["Stream", "stream", "current_stream", "default_stream", "set_stream"])
+def test_without_streams_in_torch_the_names_say_which_release_brought_them(name, monkeypatch):
+    monkeypatch.delattr(torch.mps, "Stream", raising=False)
+    with pytest.raises(RuntimeError, match=rf"mps\.{name} needs mps streams, which came with torch 2\.15"):
+        getattr(torch_ext.mps, name)(*([None] if name in ("stream", "set_stream") else []))
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ aten::neg      2  2.00 us   66.7%  2.00 us  1.00 us  2.00 us
 aten::cos      1  1.00 us   33.3%  1.00 us  1.00 us  1.00 us
 9 events in 7.00 us
 Note: Times of mps ops are dispatch times: the device may finish them later. torch_ext.mps.profiler
-      with wait_until_completed=True gives device times.
+      with wait_until_completed=True waits for each.
 Note: This mps device is emulated on the CPU: its times are not a Mac's.""",
     )
     prof.export_chrome_trace(tmp_path / "t.json")
@@ -143,6 +143,7 @@ def test_only_outermost_ops_synchronize_and_a_side_thread_never_does():
             before = count()
 
 
+@pytest.mark.emulator
 def test_start_and_stop_go_through_the_hooks():
     with profiler.profile(), pytest.raises(RuntimeError, match="already enabled"):
         torch.mps.profiler.start()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ sys.modules["torch"] = types.SimpleNamespace(
     __version__=sys.argv[1], version=types.SimpleNamespace(git_version=""), __file__="/none/__init__.py"
 )
 _native.recipe.SOURCE_ROOT = pathlib.Path.cwd()
-_native.recipe.LIBRARIES["tiny"] = _native.recipe.Library("tiny", ("tiny",))
+_native.recipe.LIBRARIES["tiny"] = _native.recipe.Library("tiny", ("tiny",), "a tiny feature")
 without_torch = [flag for flag in _native.recipe.link_flags() if flag[:2] not in ("-l", "-L")]
 _native.recipe.link_flags = lambda: without_torch
 _native._locks["tiny"] = threading.Lock()
@@ -86,5 +87,42 @@ def test_errors_say_what_to_do(project):
     assert "Set TORCH_EXT_CACHE_DIR" in output(
         start(project, TORCH_EXT_CACHE_DIR=str(project / "tiny/tiny.cpp/x"))
     )
-    (project / "tiny" / "tiny.cpp").write_text("#error this does not compile")
-    assert "this does not compile" in output(start(project))
+
+
+@pytest.mark.parametrize(
+    ("source", "verb", "cause"),
+    [
+        ("#error this does not compile\n" * 100, "compile", "this does not compile"),
+        (f'extern "C" int gone();\nint early = gone();\nint (*kept)() = gone;{SOURCE % ""}', "load", "gone"),
+    ],
+    ids=["compile", "load"],
+)
+def test_a_library_that_fails_on_a_newer_torch_says_so_in_a_few_lines(project, source, verb, cause):
+    (project / "tiny" / "tiny.cpp").write_text(source)
+    what, first_error, log, advice, others = (
+        output(start(project, torch="2.99.0")).partition("RuntimeError: ")[2].splitlines()
+    )
+    assert f"could not {verb} its tiny library for torch 2.99.0" in what and "a tiny feature" in what
+    assert cause in first_error and cause in Path(log.removeprefix("Full log: ")).read_text()
+    assert "newer than any" in advice and "recording a profile" in others
+    assert "must support C++20" in output(start(project))
+
+
+@pytest.mark.emulator
+def test_the_other_parts_work_while_one_does_not_build(run_python):
+    result = run_python("""
+        import torch, torch_ext
+        from torch_ext import _native
+
+        def find_or_fail(library, find=_native._find_or_build):
+            if library.name != "recorder":
+                raise RuntimeError(f"torch_ext could not compile its {library.name} library.")
+            return find(library)
+
+        _native._find_or_build = find_or_fail
+        for profile in (torch_ext.profile, torch_ext.mps.profiler.profile):
+            with profile() as prof:
+                torch.ones(2).cos()
+            assert "aten::cos" in prof.table()
+    """)
+    assert "its emulator library. Only host ops are recorded" in result.stderr

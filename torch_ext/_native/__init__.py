@@ -69,7 +69,14 @@ def _find_or_build(library: recipe.Library) -> Path:
 def _import(library: recipe.Library, path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"{__name__}.{library.module_name}", path)
     assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:  # such as a function that torch still declares, and no longer has
+        from .failure import explain
+
+        raise explain(
+            library, "load", str(error), cache_folder() / library.fingerprint() / "load.log"
+        ) from None
     sys.modules[spec.name] = module
     return module

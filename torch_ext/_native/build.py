@@ -18,7 +18,7 @@ import filelock
 import ninja
 from ninja import ninja_syntax
 
-from . import recipe
+from . import failure, recipe
 
 
 def build(library: recipe.Library, target: Path) -> None:
@@ -30,7 +30,7 @@ def build(library: recipe.Library, target: Path) -> None:
     with filelock.FileLock(workshop / "lock"):  # the system releases it when its holder dies
         if target.exists():
             return
-        compiler = _find_compiler()
+        compiler = find_compiler()
         print(
             f"torch_ext: compiling its {library.name} library for this torch. "
             f"This happens once; the result is kept in {cache}",
@@ -55,10 +55,7 @@ def build(library: recipe.Library, target: Path) -> None:
             os.replace(folder / "library", target)
         folder.rename(workshop / "idle")
         if result.returncode != 0:
-            raise RuntimeError(
-                f"torch_ext could not compile its {library.name} library with {shlex.join(compiler)}, "
-                f"which must support C++20. The build said:\n{result.stdout[-8000:]}"
-            )
+            raise failure.explain(library, "compile", result.stdout, target.with_name("build.log"))
 
 
 def _claim_objects(workshop: Path) -> Path:
@@ -73,7 +70,7 @@ def _claim_objects(workshop: Path) -> Path:
     return (workshop / "idle").rename(folder)
 
 
-def _find_compiler() -> list[str]:
+def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
     compiler = next((command for command in candidates if shutil.which(command[0])), None)

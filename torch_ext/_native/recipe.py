@@ -16,6 +16,7 @@ class Library(NamedTuple):
 
     name: str
     folders: tuple[str, ...]
+    purpose: str  # in the words of a message
 
     @property
     def module_name(self) -> str:
@@ -38,9 +39,9 @@ class Library(NamedTuple):
 LIBRARIES = {
     library.name: library
     for library in (
-        Library("recorder", ("recorder", "probes", "torch_releases")),
-        Library("emulator", ("emulator", "torch_releases")),
-        Library("edge", ("edge", "torch_releases")),
+        Library("recorder", ("recorder", "probes", "metal", "torch_releases"), "recording a profile"),
+        Library("emulator", ("emulator", "metal", "torch_releases"), "the emulated mps device"),
+        Library("edge", ("edge", "torch_releases"), "profiling the lite interpreter"),
     )
 }
 

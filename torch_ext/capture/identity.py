@@ -32,15 +32,20 @@ def has_mps() -> bool:
     return bool(torch._C._has_mps and torch._C._mps_is_available())
 
 
+def emulator_is_on() -> bool:
+    emulator = sys.modules.get("torch_ext.emulator")
+    return emulator is not None and emulator.is_emulated()
+
+
 def device_notes(waited: bool) -> list[str]:
     """What a reader must know about the times of mps ops."""
-    notes = []
-    if not waited:
-        notes.append(
-            "Times of mps ops are dispatch times: the device may finish them later. "
-            "torch_ext.mps.profiler with wait_until_completed=True gives device times."
-        )
-    emulator = sys.modules.get("torch_ext.emulator")
-    if emulator is not None and emulator.is_emulated():
+    notes = [
+        "Times of mps ops include the round trip of waiting for each. "
+        "On a Mac that is most of a small op's time."
+        if waited
+        else "Times of mps ops are dispatch times: the device may finish them later. "
+        "torch_ext.mps.profiler with wait_until_completed=True waits for each."
+    ]
+    if emulator_is_on():
         notes.append("This mps device is emulated on the CPU: its times are not a Mac's.")
     return notes

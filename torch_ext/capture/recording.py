@@ -78,6 +78,8 @@ class Recording:
         metadata.extra["device_notes"] = (
             identity.device_notes(options.wait_until_completed) if on_device else []
         )
+        if options.wait_until_completed and identity.emulator_is_on():
+            self._recorder.use_queue_calls(_native.load("emulator").queue_calls())
         descriptor = self._open_spool(metadata)
         if options.with_ops:
             self._undo.callback(CompilationSpans().close)
@@ -140,6 +142,11 @@ class Recording:
                 self._memory, _current = self._recorder.stop(), None
                 if error := self._recorder.device_error().decode(errors="replace"):
                     self.problems.append(f"Waiting for the device failed, so its times may be short: {error}")
+                if skipped := self._recorder.skipped_waits():
+                    self.problems.append(
+                        f"{skipped:,} waits were left out, around ops that an extension ran from Metal's own "
+                        "queue, where waiting would end the process. Those ops show dispatch times."
+                    )
                 self._undo.close()
                 identity.describe_process(self._process)
 

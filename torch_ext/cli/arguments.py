@@ -16,7 +16,7 @@ _EXAMPLES = """examples:
   torch-ext diff old.parquet new.parquet      see what changed
 
 exit status:
-  0 success, 1 a failed gate or capture, 2 bad usage or input; `run` gives the script's own
+  0 success, 1 a failed gate, capture or check, 2 bad usage or input; `run` gives the script's own
 """
 _INPUT = "a saved profile, a spool, a torch.profiler trace, or a folder of ranks"
 
@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("diff", "show what changed between two profiles, or fail on a regression", _diff),
         ("convert", "write a Chrome trace, XSpace, folded stacks or Parquet", _convert),
         ("capture", "profile jobs that are running now", _capture),
+        ("doctor", "check what works on this machine, and say what to do about the rest", _doctor),
     ):
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
@@ -94,7 +95,9 @@ def _run(parser: argparse.ArgumentParser) -> None:
         "--emulate-mps", action="store_true", help="emulate it if there is no Metal, in subprocesses too"
     )
     group.add_argument(
-        "--wait-until-completed", action="store_true", help="wait for it after each op, to time each"
+        "--wait-until-completed",
+        action="store_true",
+        help="wait for it after each op, to time each with its round trip",
     )
     _table_options(parser)
 
@@ -165,6 +168,13 @@ def _capture(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, help=f"{meaning} (default: %(default)s)", **settings)
     _html_option(parser)
     _table_options(parser)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each part is tried in a process of its own. Libraries that are not built yet are compiled, which "
+        "takes a few minutes. The exit status is 1 if a job cannot be profiled here."
+    )
 
 
 def _html_option(parser: argparse.ArgumentParser) -> None:

@@ -160,9 +160,10 @@ class _Run:
         # torchrun passes on a Ctrl-C that its workers have had already.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
+            device_failed = self._print_device_error()
             profile = self._save()
             signal.signal(signal.SIGINT, signal.SIG_DFL if on_interrupt is None else on_interrupt)
-            return profile is not None and self._show(profile)
+            return profile is not None and self._show(profile) and not device_failed
         finally:
             for number in _ENDING_SIGNALS:
                 if signal.getsignal(number) == self._on_signal:
@@ -170,6 +171,19 @@ class _Run:
             if self._signal is not None:
                 signal.signal(self._signal, signal.SIG_DFL)
                 signal.raise_signal(self._signal)
+
+    def _print_device_error(self) -> bool:
+        """Whether a wait met a GPU error so late that the script had no op left to raise it."""
+        if self._profile is None or not self._arguments.wait_until_completed:
+            return False
+        from ..capture.device_errors import raise_device_error
+
+        try:
+            raise_device_error()
+        except Exception as error:
+            print_uncaught(error)
+            return True
+        return False
 
     def _save(self) -> Any:
         if self._waiting:

@@ -28,8 +28,12 @@ def say_json(data: object, stream: TextIO | None = None) -> None:
 
 
 def complain(message: str, label: str = "error", stream: TextIO | None = None) -> None:
-    shown = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), message)
-    say(f"torch-ext: {label}: {shown}", stream or sys.stderr)
+    say(f"torch-ext: {label}: {escaped(message)}", stream or sys.stderr)
+
+
+def escaped(message: str) -> str:
+    """With what a terminal would act on written out. Line ends stay."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), message)
 
 
 def describe(error: BaseException) -> str:

@@ -6,6 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from .._torch import releases
+from .streams import stream_base
+
 if TYPE_CHECKING:
     from torch import UntypedStorage
 
@@ -31,6 +34,8 @@ def apply(native: Any) -> None:
         ),
     }.items():
         setattr(torch._C, name, value)
+    if releases.has_streams():
+        releases.supply_stream_base(stream_base(native))
     forget_cached_answers()
 
 

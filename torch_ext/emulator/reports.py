@@ -11,7 +11,8 @@ from types import FrameType
 class HazardWarning(RuntimeWarning):
     """The emulated device met something that is a race on a Mac.
 
-    The result here is well defined, but on Metal it depends on timing.
+    The result here is well defined, but on Metal it depends on timing. This class itself is given when one
+    stream uses what another wrote, with no wait between.
     """
 
 
@@ -76,6 +77,17 @@ def concurrent_use(op: str) -> None:
         "On a Mac that can abort the process. Use the device from one thread, or hold a lock."
     )
     _hazard(find_call_site(), message, ConcurrentUseWarning)
+
+
+def stream_race(op: str, stream: int, writer: int) -> None:
+    def named(stream_id: int) -> str:
+        return f"stream {stream_id}" if stream_id else "the default stream"
+
+    message = (
+        f"{op} on {named(stream)} uses a tensor that {named(writer)} wrote, with no wait between. On a Mac "
+        "it may run first. Have its stream wait, with wait_stream() or an event, or synchronize."
+    )
+    _hazard(find_call_site(), message, HazardWarning)
 
 
 def fallback(op: str) -> None:

@@ -11,6 +11,7 @@ from ..emulator import ConcurrentUseWarning, HazardWarning, UploadRaceWarning, e
 from ..emulator import ensure_device as _ensure_device
 from ..emulator import remember_seed as _remember_seed
 from ._metal import require_metal as _require_metal
+from ._streams import Stream, current_stream, default_stream, set_stream, stream
 
 if TYPE_CHECKING:
     from . import profiler
@@ -19,9 +20,12 @@ __all__ = [
     "ConcurrentUseWarning",
     "Event",
     "HazardWarning",
+    "Stream",
     "UploadRaceWarning",
     "compile_shader",
     "current_allocated_memory",
+    "current_stream",
+    "default_stream",
     "device_count",
     "driver_allocated_memory",
     "empty_cache",
@@ -36,6 +40,8 @@ __all__ = [
     "seed",
     "set_per_process_memory_fraction",
     "set_rng_state",
+    "set_stream",
+    "stream",
     "synchronize",
 ]
 

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from .. import emulator
+from ..capture import device_errors
 from ..capture import profiler as capture
 from ..capture.recording import BusyError, is_busy
 from ..events.callbacks import warn_user
 from ..result import Profile
+from . import _signposts
 from ._metal import require_metal
 
 __all__ = ["is_capturing_metal", "is_metal_capture_enabled", "metal_capture", "profile", "start", "stop"]
@@ -22,10 +24,14 @@ _running: "_DeviceProfile | None" = None
 
 
 class _DeviceProfile(capture.profile):
-    """A profile that also has the device's hooks trace, so that Instruments gets its signposts."""
+    """A profile with a track for the device, which may wait for it and run torch's own tracer."""
 
-    def __init__(self, mode: str, wait_until_completed: bool, options: dict[str, Any]) -> None:
+    def __init__(
+        self, mode: str, wait_until_completed: bool, signposts: bool | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
+        if not isinstance(signposts, bool | None):
+            raise TypeError(f"signposts must be True, False or None, not {signposts!r}")
         modes = "".join(mode.lower().split()).split(",")
         if not set(modes) <= {"interval", "event"}:
             raise RuntimeError(
@@ -37,7 +43,7 @@ class _DeviceProfile(capture.profile):
             device_instants="event" in modes,
             wait_until_completed=bool(wait_until_completed),
         )
-        self._hooks = contextlib.ExitStack()
+        self._signposts, self._hooks = signposts, contextlib.ExitStack()
 
     def start(self) -> capture.profile:
         global _running
@@ -53,8 +59,10 @@ class _DeviceProfile(capture.profile):
             except RuntimeError as error:
                 warn_user(f"{error} Only host ops are recorded.")
             else:
-                torch.mps.profiler.start(self._options.mps_mode, self._options.wait_until_completed)  # type: ignore[arg-type]
-                hooks.callback(torch.mps.profiler.stop)
+                waits = self._options.wait_until_completed
+                hooks.enter_context(_signposts.tracing(self._signposts, self._options.mps_mode, waits))
+                if waits:
+                    hooks.enter_context(device_errors.raised_by_synchronize())
             super().start()
             _running, self._hooks = self, hooks.pop_all()
         return self
@@ -66,26 +74,38 @@ class _DeviceProfile(capture.profile):
                 _running = None
             hooks = self._hooks.pop_all()
         with hooks:
-            return super().stop()
+            result = super().stop()
+        if self._options.wait_until_completed:
+            device_errors.raise_device_error()
+        return result
 
 
-def start(mode: str = "interval", wait_until_completed: bool = False, **options: Any) -> capture.profile:
+def start(
+    mode: str = "interval",
+    wait_until_completed: bool = False,
+    *,
+    signposts: bool | None = None,
+    **options: Any,
+) -> capture.profile:
     """Starts profiling host and device, and returns the running profile.
 
     Args:
         mode: ``"interval"`` gives each mps op a span on the device's track, ``"event"`` an instant at its
             completion, and ``"interval,event"`` both. Letter case and spaces do not matter.
-        wait_until_completed: Synchronize before and after each outermost mps op, so that its time is the
-            device's and not only that of its dispatch. This slows the job.
+        wait_until_completed: Synchronize before and after each outermost mps op, so that its time includes
+            the device's work, and the round trip to the device. This slows the job.
+        signposts: Whether to start torch's own tracer too, for Instruments. It can crash a Mac, so None
+            starts it only on the emulated device, and True warns. See :ref:`signposts`.
         options: Those of :class:`torch_ext.profile`.
     """
-    return _DeviceProfile(mode, wait_until_completed, options).start()
+    return _DeviceProfile(mode, wait_until_completed, signposts, **options).start()
 
 
 def stop() -> Profile | None:
     """Stops what :func:`start` began and returns it. Any thread may call it: it does not synchronize.
 
-    With nothing running it returns None, as torch's does.
+    With nothing running it returns None, as torch's does. If ``wait_until_completed`` met a GPU error that
+    has not been raised yet, this raises it. The profile that :func:`start` returned can still be read.
     """
     with _lock:
         running = _running
@@ -94,10 +114,14 @@ def stop() -> Profile | None:
 
 @contextlib.contextmanager
 def profile(
-    mode: str = "interval", wait_until_completed: bool = False, **options: Any
+    mode: str = "interval",
+    wait_until_completed: bool = False,
+    *,
+    signposts: bool | None = None,
+    **options: Any,
 ) -> Iterator[capture.profile]:
     """Profiles a ``with`` block, and yields the profile. The arguments are :func:`start`'s."""
-    with _DeviceProfile(mode, wait_until_completed, options) as running:
+    with _DeviceProfile(mode, wait_until_completed, signposts, **options) as running:
         yield running
 
 

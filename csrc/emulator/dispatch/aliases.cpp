@@ -6,8 +6,10 @@
 
 #include "emulator/dispatch/host_scope.h"
 #include "emulator/dispatch/refusals.h"
+#include "emulator/runtime/copies.h"
 #include "emulator/runtime/memory.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/reports.h"
+#include "emulator/runtime/stream_races.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -44,6 +46,7 @@ void move_to_device(c10::StorageImpl& from, c10::StorageImpl& to) {
   to.set_nbytes(from.nbytes());
   to.set_allocator(device_allocator());
   to.set_resizable(true);
+  note_write(to);
 }
 
 }  // namespace
@@ -73,9 +76,11 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool written) {
     if (written) before_write(parts.values().storage().unsafeGetStorageImpl());
     fill_sparse(alias, tensor, to_host(parts.indices(), false), to_host(parts.values(), false));
   } else {
+    if (!unawaited_writer_) unawaited_writer_ = unawaited_writer(tensor);
     if (written) {
       before_write(tensor.storage().unsafeGetStorageImpl());
       tensor.storage().mutable_data();  // ends any sharing with a lazy clone
+      note_write(tensor);
     }
     alias = view_on(twin_of(tensor.storage()), tensor);
     if (tensor._is_zerotensor()) alias = alias.new_zeros(alias.sizes());
@@ -83,6 +88,10 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool written) {
   }
   if (written) written_.push_back({tensor, alias});
   return alias;
+}
+
+void Aliases::report_any_race(const std::string& op) const {
+  if (unawaited_writer_) report_stream_race(op, current_stream(), *unawaited_writer_);
 }
 
 void Aliases::write_back() {

@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include "emulator/runtime/streams.h"
+
 namespace torch_ext::emulator {
 
 // The CPU stand-ins for the device tensors of one op. Nothing is copied. Tensors that share a storage get
@@ -14,6 +16,8 @@ class Aliases {
   void write_back();
   // Turns a result of the kernel into a device tensor.
   at::Tensor to_device(at::Tensor result);
+  // Warns if another stream wrote one of the tensors and was not waited for. No HostScope may exist.
+  void report_any_race(const std::string& op) const;
 
  private:
   struct Twin {
@@ -29,6 +33,7 @@ class Aliases {
 
   c10::SmallVector<Twin, 6> twins_;
   c10::SmallVector<Written, 2> written_;
+  std::optional<StreamId> unawaited_writer_;
   // Only for long lists, such as a fused optimizer's: positions in `twins_`.
   std::unique_ptr<std::unordered_map<const c10::StorageImpl*, size_t>> twin_index_;
 };

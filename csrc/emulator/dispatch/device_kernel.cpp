@@ -1,12 +1,11 @@
 #include "emulator/dispatch/device_kernel.h"
 
-#include "emulator/dispatch/aliases.h"
 #include "emulator/dispatch/host_scope.h"
 #include "emulator/dispatch/refusals.h"
 #include "emulator/dispatch/widening.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/occupancy.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/waiting.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -64,6 +63,28 @@ void convert_tensors(c10::IValue& value, Convert convert) {
               found, "!", phrase, " (argument '", argument, "' of ", op, ")");
 }
 
+// For x[index] and x[index] = y, whose indices are the second argument. Metal's kernel finds an index out of
+// range after the op has returned, with wrong values. Here the op is run again on the first element.
+void run_deferring_index_errors(c10::Stack& stack, size_t first, c10::function_ref<void()> kernel) {
+  const c10::Stack arguments(stack.begin() + first, stack.end());
+  try {
+    return kernel();
+  } catch (const c10::IndexError& error) {
+    // The host can tell that no index fits a dimension of size 0, and that shapes do not match.
+    if (arguments[0].toTensor().numel() == 0 || error.msg().find("is out of bounds") == std::string::npos)
+      throw;
+    defer_error(error.msg());
+  }
+  stack.resize(first);
+  stack.insert(stack.end(), arguments.begin(), arguments.end());
+  convert_tensors(stack[first + 1], [](at::Tensor index) {
+    const bool is_mask =
+        !index.defined() || index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+    return is_mask ? index : index.new_zeros(index.sizes());
+  });
+  kernel();
+}
+
 }  // namespace
 
 void DeviceKernel::study(const c10::OperatorHandle& op) {
@@ -86,7 +107,7 @@ void DeviceKernel::study(const c10::OperatorHandle& op) {
   }
   limits_ = limits_of(schema);
   widens_ = may_need_widening(schema);
-  reads_back_masks_ = indexes;
+  indexes_ = indexes;
   reads_back_ =
       !indexes && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
 }
@@ -100,7 +121,7 @@ void DeviceKernel::check_tensors(const c10::FunctionSchema& schema,
           (parameter.may_be_on_cpu || (parameter.may_be_cpu_scalar && tensor.dim() == 0))) {
         return;
       }
-      TORCH_CHECK(!reads_back_masks_ || parameter.position != 0 || !tensor.is_cpu(),
+      TORCH_CHECK(!indexes_ || parameter.position != 0 || !tensor.is_cpu(),
                   "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
       // A generator of the device draws an op to it, though all its tensors are on the CPU.
       TORCH_CHECK(!generator_ || !arguments[*generator_].isGenerator() ||
@@ -114,7 +135,7 @@ void DeviceKernel::check_tensors(const c10::FunctionSchema& schema,
 // An op whose result's size or value the host needs waits for the stream, as .item() does.
 bool DeviceKernel::waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const {
   bool waits = reads_back_;
-  if (reads_back_masks_) {
+  if (indexes_) {
     for_each_tensor(arguments[1], [&](const at::Tensor& index) {
       waits |= index.is_cpu() || index.scalar_type() == at::kBool;
     });
@@ -133,7 +154,7 @@ void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet
   check_tensors(schema, all);
   if (dtype_ && !all[*dtype_].isNone()) check_can_exist(all[*dtype_].toScalarType(), 0);
   for (const Limit& limit : limits_) limit({schema, all});
-  if (waits_for_stream(all)) finish_copies();
+  if (waits_for_stream(all)) wait_for_stream();
   if (generator_) {
     arguments[*generator_] =
         RandomBits(arguments[*generator_].toOptional<at::Generator>()).as_cpu_generator();
@@ -141,9 +162,16 @@ void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet
   if (device_) arguments[*device_] = c10::Device(c10::DeviceType::CPU);
 
   Aliases aliases;
+  run_on_host(op, keys, *stack, aliases);
+  aliases.report_any_race(schema.name());
+}
+
+void DeviceKernel::run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack,
+                               Aliases& aliases) const {
+  const size_t first = stack.size() - op.schema().arguments().size();
   HostScope scope(HostScope::kDeviceMemory);
   for (const TensorParameter& parameter : tensors_) {
-    convert_tensors(arguments[parameter.position], [&](at::Tensor tensor) {
+    convert_tensors(stack[first + parameter.position], [&](at::Tensor tensor) {
       return tensor.defined() && tensor.is_mps() ? aliases.to_host(tensor, parameter.written)
                                                  : std::move(tensor);
     });
@@ -151,16 +179,17 @@ void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet
   const c10::DispatchKeySet cpu(keys.has(c10::DispatchKey::Sparse) ? c10::DispatchKey::SparseCPU
                                                                    : c10::DispatchKey::CPU);
   if (stand_in_.isValid()) {
-    stand_in_.callBoxed(op, cpu, stack);
+    stand_in_.callBoxed(op, cpu, &stack);
   } else if (widens_) {
-    run_widening(schema, *stack, [&] { op.redispatchBoxed(cpu, stack); });
+    run_widening(op.schema(), stack, [&] { op.redispatchBoxed(cpu, &stack); });
+  } else if (indexes_) {
+    run_deferring_index_errors(stack, first, [&] { op.redispatchBoxed(cpu, &stack); });
   } else {
-    op.redispatchBoxed(cpu, stack);
+    op.redispatchBoxed(cpu, &stack);
   }
   aliases.write_back();
-  for (size_t result = first; result < stack->size(); ++result) {
-    convert_tensors((*stack)[result],
-                    [&](at::Tensor tensor) { return aliases.to_device(std::move(tensor)); });
+  for (size_t result = first; result < stack.size(); ++result) {
+    convert_tensors(stack[result], [&](at::Tensor tensor) { return aliases.to_device(std::move(tensor)); });
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "emulator/dispatch/aliases.h"
 #include "emulator/dispatch/limits.h"
 
 namespace torch_ext::emulator {
@@ -27,6 +28,8 @@ class DeviceKernel final : public c10::OperatorKernel {
   void study(const c10::OperatorHandle& op);
   void check_tensors(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) const;
   bool waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const;
+  void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack,
+                   Aliases& aliases) const;
 
   c10::KernelFunction stand_in_;
   std::once_flag studied_;
@@ -35,7 +38,7 @@ class DeviceKernel final : public c10::OperatorKernel {
   std::vector<Limit> limits_;
   bool widens_ = false;
   bool reads_back_ = false;
-  bool reads_back_masks_ = false;
+  bool indexes_ = false;
 };
 
 }  // namespace torch_ext::emulator

@@ -16,9 +16,10 @@
 #include "emulator/dispatch/refusals.h"
 #include "emulator/kernels/kernels.h"
 #include "emulator/kernels/storage.h"
+#include "emulator/runtime/copies.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/occupancy.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/waiting.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -59,8 +60,7 @@ void zero_fresh_memory(char* data, size_t bytes) {
   }
 }
 
-void copy_now(const Tensor& target, const Tensor& source) {
-  Aliases aliases;
+void copy_now(const Tensor& target, const Tensor& source, Aliases& aliases) {
   HostScope scope(HostScope::kHostMemory);
   const Tensor to = target.is_mps() ? aliases.to_host(target, true) : plain_view(target);
   to.copy_(source.is_mps() ? aliases.to_host(source, false) : source);
@@ -110,14 +110,16 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
     check_can_compute(target.scalar_type());
   }
   Occupancy occupancy("aten::copy_");
+  Aliases aliases;
   if (target.is_mps() == source.is_mps() || target.numel() == 0) {
-    copy_now(target, source);
+    copy_now(target, source, aliases);
   } else if (!non_blocking || source._is_zerotensor()) {
-    finish_copies();
-    copy_now(target, source);
+    wait_for_stream();
+    copy_now(target, source, aliases);
+    if (target.is_mps()) wait_for_stream();  // so every stream may use what was uploaded
   } else if (target.is_mps()) {
     deliver_downloads_to(source.storage().unsafeGetStorageImpl());
-    copy_now(target, source);
+    copy_now(target, source, aliases);
     // Any other source is first copied to a buffer that the user cannot reach.
     if (!converts && source.is_non_overlapping_and_dense()) watch_upload(source);
   } else {
@@ -125,13 +127,14 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
     TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "The size of the source ",
                 source.sizes(), " must match the size of the target ", target.sizes());
     at::assert_no_internal_overlap(target);
-    check_fits_its_storage(source);
+    aliases.to_host(source, false);  // checks its bounds, and who wrote it
     // Recycled memory often holds the right values by chance, which would hide a read that comes too early.
     if (making_target) {
       zero_fresh_memory(static_cast<char*>(target.storage().mutable_data()), target.storage().nbytes());
     }
     queue_download(target, source);
   }
+  aliases.report_any_race("aten::copy_");
   return target;
 }
 

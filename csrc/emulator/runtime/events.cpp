@@ -6,8 +6,9 @@
 #include <optional>
 #include <unordered_map>
 
+#include "emulator/runtime/copies.h"
 #include "emulator/runtime/fork_safe_mutex.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/waiting.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -17,7 +18,7 @@ using Clock = std::chrono::steady_clock;
 struct Event {
   bool timed = false;
   bool queried = false;
-  uint64_t position = 0;
+  Progress work;
   std::optional<Clock::time_point> recorded_at;
 };
 
@@ -52,25 +53,24 @@ void release_event(uint32_t id) {
   events.erase(id);
 }
 
-void record_event(uint32_t id) {
-  const uint64_t position = stream_position();
-  update(id, [=](Event& event) { event = {event.timed, false, position, Clock::now()}; });
+void record_event(uint32_t id, StreamId stream) {
+  const Progress work = work_so_far(stream);
+  update(id, [&](Event& event) { event = {event.timed, false, work, Clock::now()}; });
 }
 
-// There is one stream, whose later work comes after the event anyway. The host does not wait.
-void wait_for_event(uint32_t id) {
-  look_up(id);
+void wait_for_event(uint32_t id, StreamId stream) {
+  make_stream_wait(stream, look_up(id).work);
 }
 
 void synchronize_event(uint32_t id) {
-  finish_copies(look_up(id).position);
+  wait_for_work(look_up(id).work);
 }
 
 // With copies in flight the first answer is no and the second is yes, so that a loop that polls ends.
 bool query_event(uint32_t id) {
   const Event event = update(id, [](Event& event) { event.queried = true; });
-  if (!event.recorded_at || (!event.queried && has_copies_before(event.position))) return false;
-  finish_copies(event.position);
+  if (!event.recorded_at || (!event.queried && has_copies_in(event.work))) return false;
+  wait_for_work(event.work);
   return true;
 }
 
@@ -81,7 +81,7 @@ double milliseconds_between(uint32_t start_id, uint32_t end_id) {
               "Both events must be recorded before calculating elapsed time.");
   TORCH_CHECK(*end.recorded_at > *start.recorded_at, "End event ", end_id,
               " was not recorded after start event ", start_id);
-  finish_copies(end.position);
+  wait_for_work(end.work);
   return std::chrono::duration<double, std::milli>(*end.recorded_at - *start.recorded_at).count();
 }
 

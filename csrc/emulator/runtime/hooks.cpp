@@ -12,7 +12,8 @@
 #include "emulator/runtime/host_memory.h"
 #include "emulator/runtime/in_place.h"
 #include "emulator/runtime/memory.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/serial_queue.h"
+#include "emulator/runtime/waiting.h"
 #include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
@@ -22,8 +23,8 @@ std::atomic<unsigned> macos_major{0}, macos_minor{0};
 std::atomic<bool> tracing{false};
 
 struct EventCalls {
-  static void record(uint32_t id, int64_t) { record_event(id); }
-  static void wait(uint32_t id, int64_t) { wait_for_event(id); }
+  static void record(uint32_t id, int64_t stream) { record_event(id, checked_stream(stream)); }
+  static void wait(uint32_t id, int64_t stream) { wait_for_event(id, checked_stream(stream)); }
 };
 
 // Holds no state: see replace_in_place.
@@ -42,10 +43,12 @@ struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls>
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return default_generator(); }
   at::Generator getNewGenerator(c10::DeviceIndex) const override { return new_generator(); }
 
-  void deviceSynchronize() const override { synchronize(); }
+  void deviceSynchronize() const override { synchronize_device(); }
   void commitStream() const override {}
-  void* getCommandBuffer() const override { refuse("a command buffer"); }
-  void* getDispatchQueue() const override { refuse("a dispatch queue"); }
+  void* getCommandBuffer() const override {
+    TORCH_CHECK(false, "The emulated mps device cannot give a command buffer: that needs Metal.");
+  }
+  void* getDispatchQueue() const override { return serial_queue(); }
 
   c10::Allocator* getMPSDeviceAllocator() const override { return device_allocator(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
@@ -78,15 +81,14 @@ struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls>
   double elapsedTimeOfEvents(uint32_t start, uint32_t end) const override {
     return milliseconds_between(start, end);
   }
-
-  [[noreturn]] static void refuse(const char* what) {
-    TORCH_CHECK(false, "The emulated mps device cannot give ", what, ": that needs Metal.");
-  }
 };
 
 // Overrides what a Mac's guard does and no more, so that what a Mac refuses is refused here.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  static c10::Stream the_stream() { return c10::Stream(c10::Stream::DEFAULT, the_device()); }
+  static c10::Stream wrap(StreamId id) { return c10::Stream(c10::Stream::UNSAFE, the_device(), id); }
+  static StreamId unwrap(const c10::Stream& stream) {
+    return releases::kSwitchesStreams ? checked_stream(stream.id()) : kDefaultStream;
+  }
   static uint32_t id_of(void* event) { return reinterpret_cast<uintptr_t>(event); }
 
   c10::DeviceType type() const override { return c10::DeviceType::MPS; }
@@ -109,20 +111,30 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return capability;
   }
 
-  c10::Stream getStream(c10::Device) const override { return the_stream(); }
-  c10::Stream getDefaultStream(c10::Device) const override { return the_stream(); }
-  c10::Stream getNewStream(c10::Device, int) const override { return the_stream(); }
-  c10::Stream exchangeStream(c10::Stream) const override { return the_stream(); }
-  void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
+  c10::Stream getStream(c10::Device) const override { return wrap(current_stream()); }
+  c10::Stream getDefaultStream(c10::Device) const override { return wrap(kDefaultStream); }
+  c10::Stream getNewStream(c10::Device, int) const override {
+    return wrap(releases::kHasStreamPool ? next_pooled_stream() : kDefaultStream);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return wrap(exchange_current_stream(unwrap(stream)));
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    return releases::kQueriesStreams ? query_stream(unwrap(stream))
+                                     : DeviceGuardImplInterface::queryStream(stream);
+  }
+  void synchronizeDevice(c10::DeviceIndex) const override { synchronize_device(); }
 
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag flag) const override {
     if (*event == nullptr) {
       *event = reinterpret_cast<void*>(uintptr_t{acquire_event(releases::asks_for_timing(flag))});
     }
-    record_event(id_of(*event));
+    record_event(id_of(*event), unwrap(stream));
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { release_event(id_of(event)); }
-  void block(void*, const c10::Stream&) const override {}
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) wait_for_event(id_of(event), unwrap(stream));
+  }
   bool queryEvent(void* event) const override { return event == nullptr || query_event(id_of(event)); }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) synchronize_event(id_of(event));

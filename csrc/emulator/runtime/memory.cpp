@@ -10,8 +10,10 @@
 #include <sstream>
 #include <unordered_set>
 
+#include "emulator/runtime/copies.h"
 #include "emulator/runtime/fork_safe_mutex.h"
-#include "emulator/runtime/stream.h"
+#include "emulator/runtime/stream_races.h"
+#include "emulator/runtime/waiting.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -24,6 +26,7 @@ struct alignas(64) Block {
   size_t capacity;
   size_t charged;
   Block* next_free;
+  RecentWrites recent_writes;
 };
 
 size_t round_up(size_t size, size_t step) {
@@ -88,6 +91,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     Block*& head = free_lists[list_for(capacity)];
     Block* block = head != nullptr ? std::exchange(head, head->next_free) : reserve(capacity);
     block->charged = charged;
+    block->recent_writes.count = 0;
     allocated_stat.increase(charged);
     allocated.store(allocated_stat.current, std::memory_order_relaxed);
     return block;
@@ -129,7 +133,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
 
   void emptyCache(c10::MempoolId_t = {0, 0}) override {
-    finish_copies();  // Metal waits for the stream before it releases buffers
+    wait_for_all_streams();  // Metal waits for its work before it releases buffers
     std::lock_guard lock(mutex);
     release_cached();
   }
@@ -184,6 +188,11 @@ c10::Allocator* device_allocator() {
 
 bool is_device_memory(const c10::DataPtr& data) {
   return data.get_deleter() == &free_block;
+}
+
+RecentWrites* recent_writes_to(const c10::DataPtr& data) {
+  return is_device_memory(data) && data ? &(static_cast<Block*>(data.get_context()) - 1)->recent_writes
+                                        : nullptr;
 }
 
 bool free_if_device_memory(void* data) {

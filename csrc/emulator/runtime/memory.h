@@ -9,8 +9,12 @@ inline c10::Device the_device() {
   return {c10::DeviceType::MPS, 0};
 }
 
+struct RecentWrites;
+
 c10::Allocator* device_allocator();
 bool is_device_memory(const c10::DataPtr& data);
+// Null unless `data` is a block of the device.
+RecentWrites* recent_writes_to(const c10::DataPtr& data);
 // Frees `data` if it is a block of the device, and says whether it was.
 bool free_if_device_memory(void* data);
 void empty_cache();

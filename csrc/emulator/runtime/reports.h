@@ -2,6 +2,7 @@
 // so no lock may be held around them. They throw when the user has turned warnings into errors.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace torch_ext::emulator {
@@ -15,6 +16,7 @@ struct CallSite {
 CallSite find_call_site();
 void report_changed_upload(const CallSite& upload);
 void report_concurrent_use(const std::string& op);
+void report_stream_race(const std::string& op, int64_t stream, int64_t writer);
 void report_fallback(const std::string& op);
 
 }  // namespace torch_ext::emulator

@@ -1,0 +1,57 @@
+"""Which releases of torch we know, and what the installed one has. torch is imported only when needed."""
+
+import importlib
+import re
+from typing import Any
+
+OLDEST, NEWEST = (2, 13), (2, 16)
+FIRST_WITH_STREAMS = "2.15"
+
+# The calls through which Python waits for the whole device, by their names in torch._C.
+SYNCHRONIZE_CALLS = ("_mps_deviceSynchronize", "_accelerator_synchronizeDevice")
+
+
+def number(version: str) -> tuple[int, int]:
+    """``(2, 16)`` for ``"2.16.0+cu130"``."""
+    major, minor = re.findall(r"\d+", version)[:2]
+    return int(major), int(minor)
+
+
+def installed() -> tuple[int, int]:
+    import torch
+
+    return number(torch.__version__)
+
+
+def known_range() -> str:
+    return "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+
+
+def has_streams() -> bool:
+    import torch
+
+    return hasattr(torch.mps, "Stream")
+
+
+def ops_that_the_tracer_breaks() -> str:
+    """Those that go on using a Metal encoder that torch's tracer has ended, as read in the macOS wheels."""
+    if installed() < (2, 16):
+        return "full reductions of over 8,192 elements (such as .sum()), scans and sorts"
+    return "scans, sorts, unique and the backward of grid_sampler"
+
+
+def supply_stream_base(base: type) -> None:
+    """Puts ``base`` under ``torch.mps.Stream``, where a Linux build has a class that cannot be made."""
+    import torch
+
+    compiled: Any = torch._C
+    compiled._MPSStreamBase = base
+    compiled._mps_getCurrentStream = lambda: base(stream_id=torch.accelerator.current_stream().stream_id)
+    compiled._mps_setStream = torch.accelerator.set_stream
+    streams = importlib.import_module("torch.mps.streams")
+    earlier: Any = streams.Stream
+    importlib.reload(streams)  # a class cannot be given a base of another layout, so it is made again
+    # For a program that has imported the earlier class by name.
+    earlier.__new__ = staticmethod(lambda _, *args, **options: streams.Stream(*args, **options))
+    for name in ("Stream", "current_stream", "default_stream", "set_stream", "stream"):
+        setattr(torch.mps, name, getattr(streams, name))

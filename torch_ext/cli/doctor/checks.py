@@ -1,0 +1,54 @@
+"""What the doctor tries, in order."""
+
+import platform
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from . import machine, trials
+
+_LINUX, _MAC = ("Linux",), ("Darwin",)
+_REPORT = "Please report it, with the output of `torch-ext doctor --json`."
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], str]  # says what it found, or raises
+    remedy: str = ""  # for an error that does not give its own
+    needs: tuple[str, ...] = ()
+    is_essential: bool = False  # without it, a job cannot be profiled
+    systems: tuple[str, ...] = (*_LINUX, *_MAC)
+
+
+def _on_metal(name: str, run: Callable[[], str], remedy: str) -> Check:
+    """Something that has been tested only against the emulator."""
+    return Check(name, run, f"{remedy} {_REPORT}", ("mps profile",), systems=_MAC)
+
+
+_IS_MAC = platform.system() in _MAC
+_NO_WAITS = "Leave out wait_until_completed."
+
+CHECKS = [
+    Check("versions", machine.versions, "Install a torch that torch_ext supports.", is_essential=True),
+    Check("compiler", machine.compiler),
+    Check("cache", machine.cache, "Set TORCH_EXT_CACHE_DIR to a folder that can be written."),
+    Check("recorder library", partial(machine.library, "recorder"), needs=("versions",), is_essential=True),
+    Check("emulator library", partial(machine.library, "emulator"), needs=("versions",), systems=_LINUX),
+    Check("edge library", partial(machine.library, "edge"), needs=("versions",)),
+    Check("CPU profile", trials.cpu_profile, _REPORT, ("recorder library",), is_essential=True),
+    Check("mps device", trials.device, needs=("versions",) if _IS_MAC else ("emulator library",)),
+    Check("mps profile", trials.device_profile, _REPORT, ("recorder library", "mps device"), _IS_MAC),
+    _on_metal("waiting", trials.waiting, _NO_WAITS),
+    _on_metal("GPU errors", trials.gpu_error, _NO_WAITS),
+    _on_metal("mps memory", trials.memory, "Leave out profile_memory."),
+    _on_metal("clock", trials.clock, "Set TORCH_EXT_CLOCK=monotonic."),
+    _on_metal("side thread", trials.side_thread, "Start and stop captures on the job's own thread."),
+    _on_metal("streams", trials.streams, "Keep to the default stream while you profile."),
+    Check(
+        "signposts",
+        trials.signposts,
+        "Leave out signposts=True. That is the default, since torch's tracer is expected to crash.",
+        ("mps profile",),
+        systems=_MAC,
+    ),
+]

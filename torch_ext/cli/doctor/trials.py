@@ -1,0 +1,155 @@
+"""Small jobs whose right answers are known. Each says what it found, or raises.
+
+They run on Metal where it works and on the emulated device elsewhere, and import torch only when called.
+"""
+
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ..._torch import releases
+
+_STEPS = 3
+_LAYERS = 2
+
+
+def cpu_profile() -> str:
+    from ...capture.profiler import profile
+
+    return _counted_training("cpu", profile)
+
+
+def device() -> str:
+    torch, mps = _with_device()
+    _expect("the sum of 0 to 9", torch.arange(10, device="mps").sum().item(), 45)
+    return "Emulated on the CPU." if mps.is_emulated() else f"Metal, on {torch.backends.mps.get_name()}."
+
+
+def device_profile() -> str:
+    return _counted_training("mps", _with_device()[1].profiler.profile)
+
+
+def waiting() -> str:
+    mps = _with_device()[1]
+    return _counted_training("mps", lambda: mps.profiler.profile(wait_until_completed=True))
+
+
+def gpu_error() -> str:
+    torch, mps = _with_device()
+    values, index = torch.ones(4, device="mps"), torch.tensor([99], device="mps")
+    try:
+        with mps.profiler.profile(wait_until_completed=True):
+            values[index].sum().item()
+    except (RuntimeError, IndexError) as error:
+        if "out of bounds" not in str(error):
+            raise
+        return "An index out of range is raised through the profiler's wait."
+    raise RuntimeError("An index out of range raised nothing under wait_until_completed.")
+
+
+def memory() -> str:
+    torch, mps = _with_device()
+    size = 32 << 20
+    with mps.profiler.profile(profile_memory=True) as result:
+        torch.zeros(size, dtype=torch.uint8, device="mps")
+    peak = result.peak_memory().get("mps", 0)
+    if not size <= peak <= 2 * size:  # Metal's allocator rounds up
+        raise RuntimeError(f"A tensor of {size:,} bytes gave a peak of {peak:,}.")
+    return f"A tensor of {size:,} bytes gives a peak of {peak:,}."
+
+
+def clock() -> str:
+    """Empty spans are shorter than a tick of Apple's counter."""
+    from ...capture.annotations import annotate
+    from ...capture.profiler import profile
+
+    count = 10_000
+    with profile() as result:
+        for _ in range(count):
+            with annotate("outer"), annotate("inner"):
+                pass
+    _expect("the nesting", _nesting(result), {(None, "outer"): count, ("outer", "inner"): count})
+    return f"{count:,} pairs of empty spans nest."
+
+
+def side_thread() -> str:
+    """As the profiler server captures: from another thread, while the job runs."""
+    torch, mps = _with_device()
+    values = torch.ones(8, device="mps")
+    results: list[Any] = []
+    for action in (mps.profiler.start, lambda: results.append(mps.profiler.stop())):
+        thread = threading.Thread(target=action)
+        thread.start()
+        while thread.is_alive():
+            values.neg()
+        values.cos()
+    _expect("the calls of aten::cos", _calls(results[0], "op")["aten::cos"], 1)
+    return "Another thread starts and stops a capture while the job runs."
+
+
+def streams() -> str:
+    torch, mps = _with_device()
+    if not releases.has_streams():
+        return f"This torch has none: they came with {releases.FIRST_WITH_STREAMS}."
+    with mps.profiler.profile(wait_until_completed=True) as result, mps.stream(mps.Stream()):
+        _expect("the sum of 8 ones", torch.ones(8, device="mps").sum().item(), 8)
+    _expect("the calls of aten::sum", _calls(result, "device")["aten::sum"], 1)
+    return "An op on another stream is recorded and waited for."
+
+
+def signposts() -> str:
+    torch, mps = _with_device()
+    warnings.filterwarnings("ignore", "signposts=True")
+    with mps.profiler.profile(signposts=True):
+        values = torch.ones(10_000, device="mps")
+        _expect("the sum of 10,000 ones", values.sum().item(), 10_000)
+        _expect("the largest of their running sums", values.cumsum(0).sort().values[-1].item(), 10_000)
+    return "torch's tracer runs a large sum, a scan and a sort."
+
+
+def _with_device() -> tuple[Any, Any]:
+    import torch
+
+    from ... import mps
+
+    mps.emulate()
+    return torch, mps
+
+
+def _counted_training(device_name: str, make_profile: Callable[[], Any]) -> str:
+    import torch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(_LAYERS))).to(device_name)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    inputs = torch.ones(4, 8, device=device_name)
+    with make_profile() as result:
+        for _ in range(_STEPS):
+            model(inputs).sum().backward()
+            optimizer.step()
+    _expect("the steps", _calls(result, "step").total(), _STEPS)
+    _expect("the calls of the first layer", _calls(result, "module")["Sequential.0"], _STEPS)
+    for kind in ("op", "device") if device_name == "mps" else ("op",):
+        _expect(f"the {kind} rows of aten::linear", _calls(result, kind)["aten::linear"], _STEPS * _LAYERS)
+    _expect("the lost events", result.dropped, 0)
+    result.table(by="module")
+    return f"{_STEPS} training steps give the right counts, in {len(result.events):,} events."
+
+
+def _calls(result: Any, kind: str) -> Counter[str]:
+    rows = result.events.select(["kind", "name"]).to_pylist()
+    return Counter(row["name"] for row in rows if row["kind"] == kind)
+
+
+def _nesting(result: Any) -> dict[tuple[str | None, str], int]:
+    """How often each name is directly inside each other."""
+    names, parents = (result.events[column].to_pylist() for column in ("name", "parent"))
+    return dict(
+        Counter((None if up is None else names[up], name) for up, name in zip(parents, names, strict=True))
+    )
+
+
+def _expect(what: str, found: object, right: object) -> None:
+    if found != right:
+        raise RuntimeError(f"For {what} it gave {found}, and {right} is right.")
