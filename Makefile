@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# A release such as 2.13. By default it is the newest that there is for that Python.
+TORCH ?=
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -7,15 +9,28 @@ CPP_FILES = $(shell find csrc test benchmarks -name '*.cpp' -o -name '*.h')
 BENCHMARKS ?= recording instructions reading startup emulator edge remote traces
 FUZZ_SECONDS ?= 60
 PYTEST_ARGS ?= -n 2
+# Python/torch. With the oldest and the newest pair, which .ci/run tests, these cover every release of each.
+MATRIX ?= 3.11/2.14 3.12/2.15 3.13/2.16
+INSTALL = $(BIN)/uv pip install -q --python $(BIN)/python
 
-.PHONY: demo test lint docs bench soak stress sanitize sweep fuzz clean
+.PHONY: demo doctor test matrix link-macos lint docs bench soak stress sanitize sweep fuzz clean
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_on_mps.py
 
+doctor: $(VENV)/.package
+	$(BIN)/torch-ext doctor
+
 test: $(VENV)/.tools
 	@bash .ci/programs node chromium
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+matrix:
+	set -e; for pair in $(MATRIX); do bash .ci/pair $$pair doctor demo test; done
+
+link-macos: $(VENV)/.package
+	$(INSTALL) ziglang==0.15.2
+	$(BIN)/python .ci/macos_link.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -40,7 +55,7 @@ sweep: $(VENV)/.tools
 	$(BIN)/python test/emulator/opinfo_sweep.py
 
 fuzz: $(VENV)/.tools
-	$(BIN)/pip install -q atheris
+	$(INSTALL) atheris
 	set -e; for reader in spool traces requests; do $(BIN)/python test/fuzz/run.py $$reader $(FUZZ_SECONDS); done
 
 # ThreadSanitizer cannot start where the kernel randomizes addresses widely, so that is switched off.
@@ -55,13 +70,14 @@ build/recorder_test.%: test/native/recorder_test.cpp $(wildcard csrc/recorder/*)
 
 $(VENV)/.package: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --upgrade pip
-	$(BIN)/pip install -q torch==2.13.0 -e .
+	$(BIN)/pip install -q uv
+	$(INSTALL) "torch$(if $(TORCH),==$(TORCH).*)" -e .
 	@touch $@
 
+# torch is named with its installed version, so that the tools are chosen to fit it and never replace it.
 $(VENV)/.tools: $(VENV)/.package requirements-dev.txt requirements-dev-no-deps.txt
-	$(BIN)/pip install -q -r requirements-dev.txt
-	$(BIN)/pip install -q --no-deps -r requirements-dev-no-deps.txt
+	$(INSTALL) -r requirements-dev.txt "$$($(BIN)/pip freeze | grep ^torch==)"
+	$(INSTALL) --no-deps -r requirements-dev-no-deps.txt
 	@touch $@
 
 clean:

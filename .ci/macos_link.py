@@ -3,28 +3,30 @@
 It proves that the headers fit and that every symbol exists. What it makes is never run or shipped.
 """
 
+import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torch_ext._native import recipe
 
-PIP = [sys.executable, "-m", "pip", "-q"]
+RELEASE = importlib.metadata.version("torch").partition("+")[0]
+INSTALL = [sys.executable, "-m", "uv", "pip", "install", "-q", "--no-deps", "--python", sys.executable]
 ZIG = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0"]
 
 
 def unpack_torch(folder: Path) -> Path:
-    wanted = ["--no-deps", "--only-binary=:all:", "--platform", "macosx_14_0_arm64", "torch==2.13.0"]
-    subprocess.run([*PIP, "download", "--dest", folder, *wanted], check=True)
-    with zipfile.ZipFile(next(folder.glob("torch-*.whl"))) as wheel:
-        wheel.extractall(
-            folder, [n for n in wheel.namelist() if n.startswith(("torch/include/", "torch/lib/"))]
-        )
+    """The macOS wheel of the release that is installed here."""
+    subprocess.run(
+        [*INSTALL, "--target", folder, "--python-platform", "aarch64-apple-darwin", f"torch=={RELEASE}"],
+        env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"},
+        check=True,
+    )
     return folder / "torch"
 
 
@@ -56,7 +58,6 @@ def python_stub(folder: Path) -> Path:
 
 
 def main(folder: Path) -> None:
-    subprocess.run([*PIP, "install", "ziglang==0.15.2"], check=True)
     torch = unpack_torch(folder)
     moved = {
         str(recipe.torch_folder()): str(torch),
@@ -84,7 +85,7 @@ def main(folder: Path) -> None:
         )
         if link.returncode:
             sys.exit(link.stderr[-4000:])
-        print(f"The {library.name} library links against macOS arm64 torch.")
+        print(f"The {library.name} library links against macOS arm64 torch {RELEASE}.")
 
 
 if __name__ == "__main__":
