@@ -83,7 +83,6 @@ PYBIND11_MODULE(_emulator, m) {
   m.def("set_macos_version", &set_macos_version);
   m.def("check_stream", [](int64_t id) { with_short_errors([=] { checked_stream(id); }); });
   m.def("synchronize_stream", [](int64_t id) { synchronize_stream(checked_stream(id)); });
-  m.def("query_stream", [](int64_t id) { return query_stream(checked_stream(id)); });
   m.def("queue_calls", [] { return py::capsule(&kQueueCalls); });
   // For tests.
   m.def("run_on_queue", [](const py::function& work) { run_on_queue([&] { work(); }); });

@@ -94,8 +94,8 @@ def streams() -> str:
     if not releases.has_streams():
         return f"This torch has none: they came with {releases.FIRST_WITH_STREAMS}."
     with mps.profiler.profile(wait_until_completed=True) as result, mps.stream(mps.Stream()):
-        _expect("the sum of 8 ones", torch.ones(8, device="mps").sum().item(), 8)
-    _expect("the calls of aten::sum", _calls(result, "device")["aten::sum"], 1)
+        _expect("the sum of 8 negated ones", torch.ones(8, device="mps").neg().sum().item(), -8)
+    _expect("the calls of aten::neg", _calls(result, "device")["aten::neg"], 1)
     return "An op on another stream is recorded and waited for."
 
 
