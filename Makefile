@@ -4,6 +4,8 @@ TORCH ?=
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# uv installs no bytecode, so with this set every test's subprocess would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 CPP_FILES = $(shell find csrc test benchmarks -name '*.cpp' -o -name '*.h')
 BENCHMARKS ?= recording instructions reading startup emulator edge remote traces
