@@ -5,6 +5,7 @@ import io
 
 import torch
 from torch import nn
+from torch.jit._script import script  # torch.jit.script, which torch 2.16 has only under this name
 from torch.jit.mobile import _load_for_lite_interpreter
 
 from torch_ext import Profile, edge
@@ -24,7 +25,7 @@ class Classifier(nn.Module):
 
 
 def in_the_lite_interpreter(model: nn.Module, image: torch.Tensor) -> Profile:
-    saved = torch.jit.script(model)._save_to_buffer_for_lite_interpreter(_save_mobile_debug_info=True)
+    saved = script(model)._save_to_buffer_for_lite_interpreter(_save_mobile_debug_info=True)
     module = _load_for_lite_interpreter(io.BytesIO(saved))
     module(image)
     with edge.profile(module, with_stack=True, with_flops=True) as prof:

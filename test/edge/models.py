@@ -2,41 +2,16 @@
 
 import inspect
 import io
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.jit._script import script  # torch 2.16 has it only under this name
 from torch.jit.mobile import _load_for_lite_interpreter
 
-
-class A(nn.Module):
-    def my_new_method(self, x):
-        return x * 3
-
-    def forward_impl_(self, x, y):
-        return self.my_new_method(x) + y
-
-    def forward(self, x, y):
-        y = y - 2
-        return self.forward_impl_(x, y)
-
-
-class B(nn.Module):
-    def forward(self, x):
-        return x + 2
-
-
-class C(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.A0 = A()
-        self.B0 = B()
-
-    def call_b(self, x):
-        return self.B0.forward(x)
-
-    def forward(self, x, y):
-        return self.A0.forward(x, y) + self.call_b(x)
+ROOT = Path(__file__).parents[2]
+LITE_FILES = Path(__file__).with_name("lite_files")
 
 
 class Block(nn.Module):
@@ -94,9 +69,19 @@ def frame(function, text):
     return f"{inspect.getsourcefile(function)}({first + offset}): {function.__name__}"
 
 
-def to_lite(model, **options):
-    scripted = model if isinstance(model, torch.jit.ScriptModule) else torch.jit.script(model)
-    saved = scripted._save_to_buffer_for_lite_interpreter(**{"_save_mobile_debug_info": True} | options)
+def saved_frame(function, text):
+    """The same for a model in lite_files/, where files are named from the repository's root."""
+    return frame(function, text).removeprefix(f"{ROOT}/")
+
+
+def load_lite(name):
+    """A model that make_lite_files.py saved on torch 2.13."""
+    return _load_for_lite_interpreter(LITE_FILES / f"{name}.ptl")
+
+
+def to_lite(model):
+    """The model as the installed torch saves it."""
+    saved = script(model)._save_to_buffer_for_lite_interpreter(_save_mobile_debug_info=True)
     return _load_for_lite_interpreter(io.BytesIO(saved))
 
 

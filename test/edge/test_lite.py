@@ -1,14 +1,17 @@
 import gc
 import json
+import re
 import threading
 import warnings
+import zipfile
 from collections import Counter
 
 import pyarrow.compute as pc
 import pytest
 import torch
 from edge import models
-from edge.models import A, B, C, frame, rows, to_lite
+from edge.lite_models import A, B, C, Coder, Convolution, Traced, Vision
+from edge.models import LITE_FILES, frame, load_lite, rows, saved_frame, script, to_lite
 from expecttest import assert_expected_inline
 from real_perfetto import Perfetto
 from torch import nn
@@ -22,7 +25,19 @@ X = torch.ones(2, 3)
 
 @pytest.fixture(scope="module")
 def reference():
-    return to_lite(C())
+    return load_lite("C")
+
+
+def test_the_saved_files_name_no_machines_folders():
+    contents = []
+    for path in LITE_FILES.iterdir():
+        contents.append(path.read_bytes())
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                contents += map(archive.read, archive.namelist())
+    names = {name.decode() for name in re.findall(rb"[\w./-]+\.py\b(?!\.)", b"\0".join(contents))}
+    assert "test/edge/lite_models.py" in names
+    assert [name for name in names if name.startswith("/")] == []
 
 
 def test_the_reference_model_has_its_five_hierarchies(reference, tmp_path):
@@ -81,19 +96,19 @@ def test_stacks_lead_to_the_python_source(reference):
         reference(X, X)
     multiplication = rows(prof)[1]
     assert multiplication["stack"].split("\n") == [
-        frame(C.forward, "self.A0"),
-        frame(A.forward, "self.forward_impl_"),
-        frame(A.forward_impl_, "self.my_new_method"),
-        frame(A.my_new_method, "x * 3"),
+        saved_frame(C.forward, "self.A0"),
+        saved_frame(A.forward, "self.forward_impl_"),
+        saved_frame(A.forward_impl_, "self.my_new_method"),
+        saved_frame(A.my_new_method, "x * 3"),
     ]
-    assert multiplication["line"] == frame(A.my_new_method, "x * 3")
+    assert multiplication["line"] == saved_frame(A.my_new_method, "x * 3")
 
 
 def test_a_traced_model_has_stacks_without_the_tracer():
-    module = to_lite(torch.jit.trace(models.Mixed(), torch.ones(3, 4)))
+    module = load_lite("Traced")
     with edge.profile(module, with_stack=True) as prof:
         module(torch.ones(3, 4))
-    lines = [frame(models.Mixed.forward, text) for text in ("self.body", "self.body", "cumsum", "self.head")]
+    lines = [saved_frame(Traced.forward, text) for text in ("self.body", "self.body", "cumsum", "self.head")]
     assert [op["line"] for op in rows(prof)] == lines
     assert [op["stack"].split("\n")[0] for op in rows(prof)] == lines
 
@@ -112,11 +127,7 @@ def test_no_op_counts_twice_and_each_call_is_a_step(reference, options):
 
 
 def test_shapes_are_those_of_the_op_and_not_of_the_value_stack():
-    class Waiting(nn.Module):
-        def forward(self, x, y):
-            return x.sum() + torch.mm(x, y)  # the sum waits on the stack during the product
-
-    module = to_lite(Waiting())
+    module = load_lite("Waiting")
     with edge.profile(module, with_flops=True) as prof:
         module(X, torch.ones(3, 5))
     product = rows(prof)[1]
@@ -125,7 +136,24 @@ def test_shapes_are_those_of_the_op_and_not_of_the_value_stack():
     assert prof.events.column_names == torch_ext.events.schema.SCHEMA.names
 
 
-def test_a_resnet_agrees_with_torch(tmp_path):
+def test_a_saved_file_has_flops_and_memory_by_layer():
+    module, image = load_lite("Vision"), torch.ones(1, 3, 32, 32)
+    with edge.profile(module, with_flops=True, profile_memory=True, with_stack=True) as prof:
+        module(image)
+    with FlopCounterMode(display=False) as counter:
+        Vision()(image)
+    assert pc.sum(prof.totals()["flops"]).as_py() == counter.get_total_flops()
+    convolutions = [op for op in rows(prof) if op["name"] == "aten::conv2d"]
+    assert [op["module"] for op in convolutions] == [
+        f"top(Vision)::<unknown>.{name}(Convolution)::forward.aten::conv2d" for name in ("stem", "0", "1")
+    ]
+    assert {op["line"] for op in convolutions} == {saved_frame(Convolution.forward, "conv2d")}
+    allocated = {(block["module"], block["bytes"]) for block in rows(prof, "memory")}
+    for op, numbers in zip(convolutions, (4 * 16 * 16, 6 * 8 * 8, 8 * 4 * 4), strict=True):
+        assert (op["module"], 4 * numbers) in allocated
+
+
+def test_a_resnet_that_this_torch_saved_agrees_with_torch(tmp_path):
     model, image = models.ResNet().eval(), torch.ones(1, 3, 64, 64)
     module = to_lite(model)
     with edge.profile(module, with_flops=True, profile_memory=True, with_stack=True) as prof:
@@ -156,15 +184,7 @@ def test_each_handle_is_looked_up_once(reference):
 
 
 def test_another_method_and_an_annotation():
-    class Coder(nn.Module):
-        def forward(self, x):
-            return x + 1
-
-        @torch.jit.export
-        def encode(self, x):
-            return x * 2
-
-    module = to_lite(Coder())
+    module = load_lite("Coder")
     with edge.profile(module, with_stack=True) as prof, torch.profiler.record_function("request"):
         module.run_method("encode", X)
     assert [(row["name"], row["parent"]) for row in prof.events.to_pylist()] == [
@@ -172,17 +192,17 @@ def test_another_method_and_an_annotation():
         ("ProfilerStep#0", 0),
         ("aten::mul", 1),
     ]
-    assert rows(prof)[0]["stack"] == frame(Coder.encode, "x * 2")
+    assert rows(prof)[0]["stack"] == saved_frame(Coder.encode, "x * 2")
 
 
 def test_a_second_model_is_not_given_the_names_of_the_first(reference):
-    twin, other = to_lite(C()), to_lite(B())
+    twin, other = load_lite("C"), load_lite("B")
     with edge.profile(twin, with_stack=True) as prof:
         other(X)
         twin(X, X)
     assert [op["module"] is not None for op in rows(prof)] == [False] + [True] * 5
     # Two loads of one file have the very same handles.
-    saved = torch.jit.script(C())._save_to_buffer_for_lite_interpreter(_save_mobile_debug_info=True)
+    saved = (LITE_FILES / "C.ptl").read_bytes()
     first, second = (torch._C._load_for_lite_interpreter_from_buffer(saved, None) for _ in range(2))
     for profiled, named in ((first, [True] * 5 + [False] * 5), (second, [False] * 5 + [True] * 5)):
         with edge.profile(profiled, with_stack=True) as prof:
@@ -193,9 +213,9 @@ def test_a_second_model_is_not_given_the_names_of_the_first(reference):
         assert "another model ran in the block (5)" in prof.table()
 
 
-@pytest.mark.parametrize("options", [{"_save_mobile_debug_info": False}, {"_use_flatbuffer": True}])
-def test_a_model_without_debug_info_gives_times_and_one_warning(options):
-    module = to_lite(C(), **options)
+@pytest.mark.parametrize("name", ["C_without_debug_info", "C_as_flatbuffer"])
+def test_a_model_without_debug_info_gives_times_and_one_warning(name):
+    module = load_lite(name)
     with pytest.warns(RuntimeWarning) as caught, edge.profile(module, with_stack=True) as prof:
         module(X, X)
         module(X, X)
@@ -211,7 +231,7 @@ def test_a_model_without_debug_info_gives_times_and_one_warning(options):
 
 
 def test_the_profiler_keeps_the_module_alive():
-    module = to_lite(C())
+    module = load_lite("C")
     with edge.profile(module) as prof:
         module(X, X)
         del module
@@ -225,7 +245,7 @@ def test_user_callbacks_see_the_names_and_shape_the_trace(reference, tmp_path):
 
     with edge.profile(reference, tmp_path / "trace.json", with_stack=True, post_process=[only_b]) as prof:
         reference(X, X)
-    assert prof.events["line"].to_pylist() == [frame(B.forward, "x + 2")]
+    assert prof.events["line"].to_pylist() == [saved_frame(B.forward, "x + 2")]
     assert (tmp_path / "trace.json").read_text().count("Module Hierarchy") == 1
 
 
@@ -254,7 +274,7 @@ def test_a_trace_that_cannot_be_written_hides_no_error_and_loses_no_events(refer
 def test_a_wrong_kind_of_module_is_refused():
     for wrong, advice in (
         (B(), r"torch_ext\.profile\(\)"),
-        (torch.jit.script(B()), "_save_for_lite_interpreter"),
+        (script(B()), "_save_for_lite_interpreter"),
         ("model.pte", "profile_program"),
     ):
         with pytest.raises(TypeError, match=f"_load_for_lite_interpreter.*{advice}"):

@@ -1,7 +1,6 @@
 """A stand-in for a delegate backend reports its events through the function that real ones call."""
 
 import ctypes
-import io
 import json
 import pickle
 import subprocess
@@ -10,9 +9,8 @@ import zipfile
 
 import pytest
 import torch
-from edge.models import frame, rows, to_lite
-from torch import nn
-from torch.jit.mobile import _load_for_lite_interpreter
+from edge.lite_models import Host, during_the_call
+from edge.models import LITE_FILES, load_lite, rows, saved_frame
 
 from torch_ext import edge
 from torch_ext._native import recipe
@@ -31,32 +29,6 @@ extern "C" void report(int64_t start_us, int64_t end_us, int64_t handle, int sco
 }
 """
 X = torch.ones(2)
-during_the_call = []
-
-
-@torch.library.custom_op("edge_test::delegate", mutates_args=())
-def delegate(x: torch.Tensor) -> torch.Tensor:
-    for action in during_the_call:
-        action()
-    return x.clone()
-
-
-class Lowered(nn.Module):
-    def forward(self, x):
-        return torch.ops.edge_test.delegate(x)
-
-
-class Host(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lowered = Lowered()
-
-    def forward(self, x):
-        return self.lowered(x)
-
-    @torch.jit.export
-    def taken_over(self, x):
-        return x.sin()
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +53,7 @@ def report(tmp_path_factory):
 @pytest.fixture
 def host():
     """The model, and the handle of its sine, which stands for an op that the backend took over."""
-    saved = torch.jit.script(Host())._save_to_buffer_for_lite_interpreter(_save_mobile_debug_info=True)
-    with zipfile.ZipFile(io.BytesIO(saved)) as archive:
+    with zipfile.ZipFile(LITE_FILES / "Host.ptl") as archive:
         code, handles = (
             next(
                 dict(body) for name, body, *_ in pickle.loads(archive.read(part))[1:] if "taken_over" in name
@@ -90,7 +61,7 @@ def host():
             for part in ("archive/bytecode.pkl", "archive/mobile_debug_handles.pkl")
         )
     place = [instruction[0] for instruction in code["instructions"]].index("OP")
-    yield _load_for_lite_interpreter(io.BytesIO(saved)), handles["function_debug_handles"][0][place]
+    yield load_lite("Host"), handles["function_debug_handles"][0][place]
     during_the_call.clear()
 
 
@@ -102,7 +73,7 @@ def test_a_backends_events_have_its_name_and_nest_in_the_call(report, host, tmp_
     call, known, unknown = rows(prof)
     assert [known["name"], unknown["name"]] == ["fft [dsp]", "bad \ufffd byte [dsp]"]
     assert known["module"] == "top(Host)::<unknown>.lowered(Lowered)::forward.aten::sin"
-    assert known["line"] == frame(Host.taken_over, "x.sin()").replace("taken_over", "forward")
+    assert known["line"] == saved_frame(Host.taken_over, "x.sin()").replace("taken_over", "forward")
     assert unknown["module"] == call["module"]
     assert known["duration_ns"] >= 1_000_000
     assert sum(prof.totals()["self_ns"].to_pylist()) == call["duration_ns"]
@@ -116,7 +87,7 @@ def test_a_backends_events_have_its_name_and_nest_in_the_call(report, host, tmp_
 
 def test_the_backend_of_a_second_model_is_not_given_the_names_of_the_first(report, host):
     module, handle = host
-    other = to_lite(Host())
+    other = load_lite("Host")
     during_the_call.append(lambda: report(handle))
     with edge.profile(module) as prof:
         other(X)
@@ -126,13 +97,13 @@ def test_the_backend_of_a_second_model_is_not_given_the_names_of_the_first(repor
 
 def test_a_second_model_called_from_inside_the_first(host):
     module, _ = host
-    other = to_lite(nn.Sigmoid())
+    other = load_lite("B")
     during_the_call.append(lambda: other(X))
     with edge.profile(module) as prof:
         module(X)
     assert [(op["name"], bool(op["module"])) for op in rows(prof)] == [
         ("edge_test::delegate", True),
-        ("aten::sigmoid", False),
+        ("aten::add", False),
     ]
 
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import ALL_OPTIONS, Net, assert_well_nested, rows, totals, values
 from torch import nn
+from torch.jit._script import script  # torch 2.16 has these two only under their private names
+from torch.jit._trace import trace
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext
@@ -126,9 +128,7 @@ def test_a_forward_that_raises_leaves_no_module_open():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)], ids=["script", "trace"]
-)
+@pytest.mark.parametrize("convert", [script, lambda model: trace(model, X)], ids=["script", "trace"])
 @pytest.mark.parametrize("warm_up", [0, 3])
 def test_torchscript(convert, warm_up):
     model = convert(Net())
