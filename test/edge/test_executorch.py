@@ -262,5 +262,6 @@ def test_a_runtime_without_the_tracer_is_named(portable, monkeypatch):
 
 def test_a_missing_extra_is_named(portable, monkeypatch):
     monkeypatch.setitem(sys.modules, "executorch.runtime", None)
-    with pytest.raises(ImportError, match=r"needs ExecuTorch.*pip install"):
+    with pytest.raises(ImportError, match=r"needs ExecuTorch.*pip install") as raised:
         edge.profile_program(portable.pte, X)
+    assert str(raised.value).endswith(f" torch=={torch.__version__.partition('+')[0]}")

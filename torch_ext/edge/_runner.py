@@ -77,12 +77,16 @@ def profile_program(
 
 
 def _runtime() -> Any:
+    import torch
+
     try:
         from executorch.runtime import Runtime
     except ImportError as error:
+        # Some releases of ExecuTorch require one release of torch, and pip would replace this torch with it.
+        release = torch.__version__.partition("+")[0]
         raise ImportError(
-            f"profile_program needs ExecuTorch, which could not be imported ({error}). Install torch_ext's "
-            "extra `executorch`, or run: pip install 'executorch>=1.5.1'"
+            f"profile_program needs ExecuTorch, which could not be imported ({error}). To get a release that "
+            f"fits this torch, run: pip install 'executorch>=1.5.1' torch=={release}"
         ) from error
     return Runtime.get()
 
