@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +20,15 @@ constexpr size_t kSegmentBytes = 8 * kChunkBytes;
 static_assert(kSegmentBytes % 65536 == 0);
 
 constexpr size_t kHugePageBytes = 2 << 20;
+
+// The job may need the disk for a checkpoint, and the profile is saved there too.
+constexpr size_t kSharesOfFreeSpace = 10;
+
+std::pair<dev_t, ino_t> file_of(int descriptor) {
+  struct stat status{};
+  fstat(descriptor, &status);
+  return {status.st_dev, status.st_ino};
+}
 
 size_t whole_segments(size_t bytes) {
   return (bytes + kSegmentBytes - 1) / kSegmentBytes * kSegmentBytes;
@@ -41,6 +52,7 @@ Mapping::Mapping(size_t size, int spool_fd) : size_(whole_segments(size)) {
   madvise(data_, size_, MADV_HUGEPAGE);
 #endif
   if (spool_fd >= 0 && (fd_ = fcntl(spool_fd, F_DUPFD_CLOEXEC, 0)) < 0) spool_errno_ = errno;
+  if (fd_ >= 0) spool_file_ = file_of(fd_);
 }
 
 Mapping::~Mapping() {
@@ -64,7 +76,21 @@ void Mapping::trim() {
   if (kept < size_ && munmap(data_ + kept, size_ - kept) == 0) size_ = kept;
 }
 
+// A job can close every descriptor, as daemonizing code does, and then be given ours for a file of its own.
+bool Mapping::holds_spool() const {
+  return fd_ >= 0 && file_of(fd_) == spool_file_;
+}
+
+int Mapping::obstacle_to_growth() const {
+  if (!holds_spool()) return EBADF;
+  struct statvfs disk{};
+  if (fstatvfs(fd_, &disk) != 0 || disk.f_blocks == 0) return 0;  // some file systems state no size
+  const uint64_t free_without_spool = uint64_t{disk.f_bavail} * disk.f_frsize + spooled_;
+  return spooled_ + kSegmentBytes > free_without_spool / kSharesOfFreeSpace ? ENOSPC : 0;
+}
+
 void Mapping::extend_spool() {
+  if ((spool_errno_ = obstacle_to_growth())) return close_spool();
   // Writing real bytes reserves the blocks: a full disk is an error here, not a SIGBUS later.
   // One large write lets the kernel use large page-cache entries, which halves this and the mapping's cost.
   static char zeros[kSegmentBytes];  // not const, which would store it in the library
@@ -89,7 +115,7 @@ void Mapping::extend_spool() {
 }
 
 void Mapping::close_spool() {
-  if (fd_ >= 0) close(fd_);
+  if (holds_spool()) close(fd_);
   fd_ = -1;
 }
 

@@ -1,7 +1,10 @@
 // Address space for a capture: anonymous, or backed by a spool file for as long as the disk allows.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstddef>
+#include <utility>
 
 namespace torch_ext {
 
@@ -25,6 +28,8 @@ class Mapping {
   int spool_errno() const { return spool_errno_; }
 
  private:
+  bool holds_spool() const;
+  int obstacle_to_growth() const;  // an errno, or 0
   void extend_spool();
   void close_spool();
 
@@ -32,6 +37,7 @@ class Mapping {
   size_t size_;
   size_t prepared_ = 0;
   int fd_ = -1;
+  std::pair<dev_t, ino_t> spool_file_;
   size_t spooled_ = 0;
   int spool_errno_ = 0;
 };

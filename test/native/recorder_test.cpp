@@ -1,5 +1,6 @@
 // Tests the recorder alone. `make sanitize` runs this under ThreadSanitizer and AddressSanitizer.
 
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +16,15 @@
   ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::abort()))
 
 using namespace torch_ext;
+
+// Takes the place of the system's call, so that a test can have a small disk. A spool's own bytes count.
+static std::atomic<uint64_t> disk_bytes{uint64_t{1} << 40};
+extern "C" int fstatvfs(int descriptor, struct statvfs* disk) noexcept(noexcept(::statvfs("", disk))) {
+  disk->f_frsize = 1;
+  disk->f_blocks = disk_bytes;
+  disk->f_bavail = disk_bytes - lseek(descriptor, 0, SEEK_END);
+  return 0;
+}
 
 namespace {
 
@@ -162,6 +172,20 @@ void a_forked_child_writes_nothing() {
   std::fclose(spool);
 }
 
+void a_spool_leaves_most_of_the_disk_and_the_capture_goes_on() {
+  constexpr uint64_t kDisk = 8 << 20;
+  const uint64_t usual = disk_bytes.exchange(kDisk);
+  FILE* spool = std::tmpfile();
+  start({.spool_fd = fileno(spool)});
+  for (int round = 0; round < 100'000; ++round) nest(1);
+  const auto memory = stop_capture();
+  const uint64_t taken = lseek(fileno(spool), 0, SEEK_END);
+  CHECK(taken > kDisk / 20 && taken <= kDisk / 10 && memory->spool_errno() == ENOSPC);
+  CHECK(Contents(memory).records.size() == 100'000);
+  std::fclose(spool);
+  disk_bytes = usual;
+}
+
 }  // namespace
 
 int main() {
@@ -173,7 +197,8 @@ int main() {
     for (const auto test :
          {every_event_is_kept_or_counted, deep_stacks_span_pages, threads_agree_on_a_million_names,
           ten_thousand_threads_fit, spans_end_on_other_threads, starts_stops_and_copies_race_with_writers,
-          a_forked_child_writes_nothing, a_name_cache_finds_what_it_took_and_nothing_else}) {
+          a_forked_child_writes_nothing, a_spool_leaves_most_of_the_disk_and_the_capture_goes_on,
+          a_name_cache_finds_what_it_took_and_nothing_else}) {
       test();
       ++passed;
     }

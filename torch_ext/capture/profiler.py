@@ -13,6 +13,7 @@ from torch.profiler import ProfilerAction
 
 from ..events.callbacks import Callback, checked_callbacks, warn_user
 from ..events.columns import numbers, put, text
+from ..events.raw import why_spool_stopped
 from ..formats.files import PathLike
 from ..result import Profile
 from .compilation import never_compiled
@@ -250,7 +251,7 @@ class profile(Profile):
         finally:
             del rows
         if recording.spool_errno:
-            cause = os.strerror(recording.spool_errno)
+            cause = why_spool_stopped(recording.spool_errno)
             warn_user(
                 f"The spool {self._options.spool} could not grow ({cause}). The capture went on in memory."
             )

@@ -190,6 +190,8 @@ class _Run:
             self._waiting.cancel()
         try:
             profile = _nothing_recorded(self._rank) if self._profile is None else self._profile.stop()
+            for path in filter(None, (self._output, self._arguments.html)):
+                os.makedirs(os.path.dirname(path), exist_ok=True)  # the script may have removed it
             write(profile, self._output, self._format)
         except Exception as error:
             kept = self._spool and os.path.exists(self._spool)

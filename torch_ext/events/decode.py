@@ -1,14 +1,25 @@
 """Turns the recorder's records into rows of the event table, a column at a time."""
 
 import json
-import os
 
 import numpy as np
 import pyarrow as pa
 
 from .columns import BLOCK, Text, look_up, nullable
 from .metadata import Metadata
-from .raw import CUT, DESCRIPTION, KIND_MASK, NAME_TABLE_FULL, NO_NUMBER, ON_MPS, OPEN, RECORD, Kind, Raw
+from .raw import (
+    CUT,
+    DESCRIPTION,
+    KIND_MASK,
+    NAME_TABLE_FULL,
+    NO_NUMBER,
+    ON_MPS,
+    OPEN,
+    RECORD,
+    Kind,
+    Raw,
+    why_spool_stopped,
+)
 from .signposts import add_device_rows
 from .steps import step_name
 
@@ -206,5 +217,5 @@ def _add_losses(raw: Raw, metadata: Metadata) -> None:
         )
     if raw.spool_errno:
         metadata.notes.append(
-            f"The spool could not grow ({os.strerror(raw.spool_errno)}), so it lacks the later events."
+            f"The spool could not grow ({why_spool_stopped(raw.spool_errno)}), so it lacks the later events."
         )

@@ -32,11 +32,12 @@ def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
                 raise OSError(errno.EBUSY, "Another process is spooling to it", target) from None
     temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.tmp")
     descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-    until.callback(os.close, descriptor)
+    spool = os.fstat(descriptor)
+    until.callback(_close, descriptor, spool)
     try:
         # Opened apart: a lock on the mapped descriptor would live on in a worker that outlives a killed job.
         lock = os.open(temporary, os.O_RDWR)
-        until.callback(_release, lock, os.getpid())
+        until.callback(_close, lock, spool, unlock_in=os.getpid())
         fcntl.flock(lock, fcntl.LOCK_EX)
         os.replace(temporary, target)
     except BaseException:
@@ -45,11 +46,17 @@ def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
     return descriptor
 
 
-def _release(lock: int, owner: int) -> None:
-    if os.getpid() == owner:  # a child shares the lock, and may not have closed its copy yet
+def _close(descriptor: int, spool: os.stat_result, unlock_in: int | None = None) -> None:
+    """Does nothing if the job has closed the descriptor: the number may now be a file of its own."""
+    try:
+        if not os.path.samestat(os.fstat(descriptor), spool):
+            return
+    except OSError:
+        return
+    if os.getpid() == unlock_in:  # a child shares the lock, and may not have closed its copy yet
         with contextlib.suppress(OSError):  # the file system had no lock to give
-            fcntl.flock(lock, fcntl.LOCK_UN)
-    os.close(lock)
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 def read_spool(path: PathLike) -> tuple[pa.Table, Metadata]:
