@@ -1,6 +1,8 @@
 // Each limit is a check in torch's Metal backend, and its message is the cause that a Mac gives.
 #include "emulator/dispatch/limits.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include "emulator/runtime/hooks.h"
 #include "torch_releases/differences.h"
 
@@ -19,6 +21,10 @@ bool is_integral(ScalarType dtype) {
 
 bool is_not_float32(ScalarType dtype) {
   return dtype != at::kFloat;
+}
+
+bool is_not_single_precision(ScalarType dtype) {
+  return dtype != at::kFloat && dtype != at::kComplexFloat;
 }
 
 template <ScalarType kDtype>
@@ -53,7 +59,6 @@ void check_adaptive_pool(at::IntArrayRef input, at::IntArrayRef output, bool ave
 
 Limit adaptive_pool(bool averages) {
   return [=](const Call& call) {
-    if (!averages && releases::kMaxPoolsAnySizes) return;
     check_adaptive_pool(call["self"].toTensor().sizes(), call["output_size"].toIntVector(), averages);
   };
 }
@@ -93,26 +98,61 @@ void scatter_of_int64(const Call& call) {
   const std::string_view reduction = call["reduce"].toStringView();
   TORCH_CHECK(reduction != "prod",
               "scatter_reduce(prod) on int64 is not supported on MPS: Metal has no atomic for it");
-  TORCH_CHECK((reduction != "amin" && reduction != "amax") || is_on_macos_or_newer(15, 0),
-              "scatter_reduce(amin/amax) on int64 requires macOS 15 or newer");
+  TORCH_CHECK(
+      (reduction != "amin" && reduction != "amax") || releases::kNeedsMacos15 || is_on_macos_or_newer(15, 0),
+      "scatter_reduce(amin/amax) on int64 requires macOS 15 or newer");
+}
+
+void matrix_exponential(const Call&) {
+  TORCH_CHECK(is_on_macos_or_newer(15, 0), "linalg.matrix_exp on MPS requires macOS 15.0 or newer");
+}
+
+void bicubic_volume(const Call& call) {
+  constexpr int64_t kBicubic = 2;
+  TORCH_CHECK(call["interpolation_mode"].toInt() != kBicubic,
+              "grid_sampler_3d: Unsupported Bicubic interpolation");
+}
+
+// Metal's 8-bit floats have shaders that copy and compare them, and none for arithmetic.
+bool is_arithmetic(const c10::FunctionSchema& schema) {
+  for (const std::string_view name : {"clone", "eq", "equal", "isnan", "masked_fill", "ne", "where"}) {
+    if (family_of(schema) == name) return false;
+  }
+  const auto op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+  return op && op->hasTag(at::Tag::pointwise);
+}
+
+void arithmetic_in_float8(const Call& call) {
+  if (!call.arguments[0].isTensor()) return;
+  const ScalarType dtype = call.arguments[0].toTensor().scalar_type();
+  TORCH_CHECK(!c10::isFloat8Type(dtype),
+              "Failed to create function state object for: ", family_of(call.schema),
+              ". Metal has no arithmetic in ", dtype, ".");
 }
 
 struct Rule {
   std::vector<std::string_view> ops;
   Limit limit;
+  bool holds = true;  // in the installed release
 };
 
 const std::vector<Rule>& rules() {
   static const auto& table = *new std::vector<Rule>{
-      {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"}, adaptive_pool(/*averages=*/true)},
-      {{"adaptive_max_pool2d"}, adaptive_pool(/*averages=*/false)},
+      {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"},
+       adaptive_pool(/*averages=*/true),
+       !releases::kAveragePoolsAnySizes},
+      {{"adaptive_max_pool2d"}, adaptive_pool(/*averages=*/false), !releases::kMaxPoolsAnySizes},
       {{"_mps_convolution", "_mps_convolution_transpose"},
        refuse(is_integral, "Convolution is supported only for Floating types")},
       {{"_mps_convolution", "_mps_convolution_transpose"}, convolution_size},
       {{"_mps_convolution_transpose"}, transposed_3d_convolution},
       {{"linear"}, refuse(is_integral, "MPS device does not support linear for non-float inputs")},
-      {{"addr"}, refuse(is_integral, "MPS device does not support addr for non-float input")},
+      {{"addr"},
+       refuse(is_integral, "MPS device does not support addr for non-float input"),
+       !releases::kHasIntegerAddr},
       {{"scatter_reduce"}, scatter_of_int64},
+      {{"linalg_matrix_exp"}, matrix_exponential, !releases::kNeedsMacos15},
+      {{"grid_sampler_3d"}, bicubic_volume, releases::kBackendChecksBicubicVolumes},
       {{"index_reduce"}, refuse(is<at::kLong>, "index_reduce for MPS does not support torch.long dtype")},
       {{"index_reduce"}, refuse(is_complex, "index_reduce for MPS does not support torch.cfloat dtype")},
       {{"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"},
@@ -121,14 +161,32 @@ const std::vector<Rule>& rules() {
       {{"upsample_bicubic2d"},
        refuse(is<at::kByte>, "Failed to create function state object for: upsample_bicubic2d_uchar")},
       {{"renorm"}, refuse(is_complex, "Failed to create function state object for: renorm_float2")},
-      // Apple's matrix decompositions and solvers take only float32.
+      // Matrix decompositions and solvers take only float32, and some in later releases complex64.
       {{"linalg_lu_factor_ex", "linalg_lu", "_linalg_det", "_linalg_slogdet"},
-       refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types.")},
-      {{"_linalg_solve_ex"}, refuse(is_not_float32, "linalg.lu_factor(): MPS only supports floats.")},
+       refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types."),
+       !releases::kSolvesComplex},
+      {{"_linalg_solve_ex"},
+       refuse(is_not_float32, "linalg.lu_factor(): MPS only supports floats."),
+       !releases::kSharesFactorizations},
+      {{"_linalg_solve_ex"},
+       refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types."),
+       releases::kSharesFactorizations && !releases::kSolvesComplex},
+      {{"linalg_lu_solve"},
+       refuse(is_not_float32, "linalg.lu_solve(): MPS only supports float32."),
+       releases::kSharesFactorizations && !releases::kSolvesComplex},
       {{"linalg_inv_ex"}, refuse(is_complex, "linalg_inv: not supported for complex types yet!")},
       {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
-       refuse(is_not_float32, "linalg.solve.triangular(); Only float is supported!")},
-      {{"linalg_qr"}, refuse(is_not_float32, "linalg_qr: MPS currently supports float32 only")},
+       refuse(is_not_float32, "linalg.solve.triangular(); Only float is supported!"),
+       !releases::kSolvesComplex},
+      {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
+       refuse(is_not_single_precision, "linalg.solve_triangular(): MPS only supports float32 and complex64"),
+       releases::kSolvesComplex},
+      {{"linalg_qr"},
+       refuse(is_not_float32, "linalg_qr: MPS currently supports float32 only"),
+       !releases::kSharesFactorizations},
+      {{"linalg_qr", "geqrf"},
+       refuse(is_not_float32, "geqrf: MPS currently supports float32 only"),
+       releases::kSharesFactorizations},
       {{"cholesky_inverse"}, refuse(is_not_float32, "cholesky_inverse: MPS only supports float type!")},
   };
   return table;
@@ -145,8 +203,11 @@ std::string_view family_of(const c10::FunctionSchema& schema) {
 std::vector<Limit> limits_of(const c10::FunctionSchema& schema) {
   std::vector<Limit> limits;
   for (const Rule& rule : rules()) {
-    if (std::count(rule.ops.begin(), rule.ops.end(), family_of(schema)) > 0) limits.push_back(rule.limit);
+    if (rule.holds && std::count(rule.ops.begin(), rule.ops.end(), family_of(schema)) > 0) {
+      limits.push_back(rule.limit);
+    }
   }
+  if (releases::kHasFloat8E4m3fn && is_arithmetic(schema)) limits.push_back(arithmetic_in_float8);
   return limits;
 }
 

@@ -11,6 +11,7 @@
 #include "emulator/dispatch/device_kernel.h"
 #include "emulator/kernels/kernels.h"
 #include "emulator/runtime/reports.h"
+#include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -76,6 +77,22 @@ void handle_missing_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet ke
                                           : "To run it on the CPU, set PYTORCH_ENABLE_MPS_FALLBACK=1 before "
                                             "torch is imported.");
   fall_back_to_cpu(op, stack);
+}
+
+void refuse_for_want_of_a_stand_in(const c10::OperatorHandle& op, c10::Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, "A Mac runs '", op.operator_name(),
+      "', but the emulated mps device cannot: torch has no CPU kernel to compute it with.");
+}
+
+// Freed memory is never handed out while work on it is pending, so there is nothing to record.
+void record_stream(Tensor&, c10::Stream stream) {
+  TORCH_CHECK(stream.device_type() == c10::kMPS, "record_stream expected an mps stream, but got one of ",
+              stream.device());
+}
+
+bool has_dense_kernel(const OpTable& ops, std::string_view name) {
+  return std::find(ops.dense.begin(), ops.dense.end(), name) != ops.dense.end();
 }
 
 bool returns_a_view(const c10::FunctionSchema& schema) {
@@ -153,7 +170,7 @@ class Plan {
   std::map<std::pair<std::string, DispatchKey>, std::pair<c10::OperatorHandle, KernelFunction>> kernels_;
 };
 
-void add_device_kernels(Plan& plan) {
+void add_device_kernels(Plan& plan, const OpTable& ops) {
   plan.add("empty.memory_format", function<&empty>());
   plan.add("empty_strided", function<&empty_strided>());
   plan.add("_efficientzerotensor", function<&zero_tensor>());
@@ -163,6 +180,7 @@ void add_device_kernels(Plan& plan) {
   plan.add("_to_copy", function<&to_copy>());
   plan.add("_copy_from", function<&copy_from>());
   plan.add("_copy_from_and_resize", function<&copy_from_and_resize>());
+  if (has_dense_kernel(ops, "record_stream")) plan.add("record_stream", function<&record_stream>());
   // The commonest views, spared the boxing.
   plan.add("view", function<&at::native::view>());
   plan.add("as_strided", function<&at::native::as_strided_tensorimpl>());
@@ -178,6 +196,7 @@ void add_device_kernels(Plan& plan) {
                                 DispatchKey::FuncTorchVmapMode}) {
     plan.add("scaled_dot_product_attention", function<&route_attention>(), key);
   }
+  if (releases::kHasEfficientAttention) plan.add("_fused_sdp_choice", function<&choose_attention>());
 }
 
 void add_stand_ins(Plan& plan) {
@@ -190,6 +209,11 @@ void add_stand_ins(Plan& plan) {
   plan.add("_mps_convolution_transpose", stand_in<&host::convolution_transpose>());
   plan.add("mps_convolution_transpose_backward", stand_in<&host::convolution_transpose_backward>());
   plan.add("_scaled_dot_product_attention_math_for_mps", stand_in<&host::attention>());
+  if (releases::kHasEfficientAttention) {
+    plan.add("_scaled_dot_product_efficient_attention", stand_in<&host::efficient_attention>());
+    plan.add("_scaled_dot_product_efficient_attention_backward",
+             stand_in<&host::efficient_attention_backward>());
+  }
   plan.add("_lstm_mps", stand_in<&host::lstm>());
   plan.add("lstm_mps_backward", stand_in<&host::lstm_backward>());
   plan.add("_convert_weight_to_int4pack", stand_in<&host::pack_int4>());
@@ -206,6 +230,8 @@ void add_from_table(Plan& plan, const std::vector<std::string>& names, DispatchK
     const c10::OperatorHandle op = find_op(name);
     if (key == DispatchKey::SparseCsrMPS || metadata_ops.contains(name) || returns_a_view(op.schema())) {
       plan.add(name, KernelFunction::makeFromBoxedFunction<&run_cpu_kernel_directly>(), key);
+    } else if (key == DispatchKey::MPS && !op.hasComputedKernelForDispatchKey(DispatchKey::CPU)) {
+      plan.add(name, KernelFunction::makeFromBoxedFunction<&refuse_for_want_of_a_stand_in>(), key);
     } else if (!is_only_composite(op)) {
       plan.add(name, on_host(), key);
     }
@@ -216,7 +242,7 @@ void add_from_table(Plan& plan, const std::vector<std::string>& names, DispatchK
 void add_permanent_fallbacks(Plan& plan, const OpTable& ops) {
   const auto kernel = KernelFunction::makeFromBoxedFunction<&fall_back_to_cpu>();
   plan.add("embedding_renorm_", kernel, DispatchKey::MPS);
-  if (std::count(ops.dense.begin(), ops.dense.end(), "_linalg_svd.U") > 0) return;
+  if (has_dense_kernel(ops, "_linalg_svd.U")) return;
   plan.add("linalg_svd", kernel, DispatchKey::MPS);
   plan.add("linalg_svd.U", kernel, DispatchKey::MPS);
 }
@@ -225,7 +251,7 @@ void add_permanent_fallbacks(Plan& plan, const OpTable& ops) {
 
 void register_kernels(const OpTable& ops, bool fall_back) {
   Plan plan;
-  add_device_kernels(plan);
+  add_device_kernels(plan, ops);
   add_stand_ins(plan);
   add_from_table(plan, ops.dense, DispatchKey::MPS, kMetadataOps);
   add_from_table(plan, ops.sparse, DispatchKey::SparseMPS, kSparseMetadataOps);

@@ -11,6 +11,7 @@ using at::TensorList;
 using OptionalTensor = std::optional<Tensor>;
 using TwoTensors = std::tuple<Tensor, Tensor>;
 using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
+using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 // tensors.cpp: making and copying.
 Tensor empty(IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
@@ -43,6 +44,9 @@ ThreeTensors route_convolution_backward(const Tensor& grad, const Tensor& input,
 Tensor route_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const OptionalTensor& mask, double dropout, bool causal, std::optional<double> scale,
                        bool grouped);
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const OptionalTensor& mask, double dropout, bool causal, std::optional<double> scale,
+                         bool grouped);
 ThreeTensors route_lstm(const Tensor& input, TensorList state, TensorList weights, bool has_biases,
                         int64_t layers, double dropout, bool train, bool bidirectional, bool batch_first);
 
@@ -72,12 +76,22 @@ Tensor convolution_transpose(const Tensor& input, const Tensor& weight, IntArray
 TwoTensors convolution_transpose_backward(const Tensor& input, const Tensor& grad, const Tensor& weight,
                                           IntArrayRef padding, IntArrayRef output_padding, IntArrayRef stride,
                                           IntArrayRef dilation, int64_t groups, std::array<bool, 2> wanted);
-TwoTensors attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-                     double dropout, bool causal, const OptionalTensor& dropout_mask,
-                     std::optional<double> scale, bool grouped);
 Tensor bincount(const Tensor& input, const OptionalTensor& weights, int64_t least_length);
 Tensor pack_int4(const Tensor& pairs, int64_t tiles);
 Tensor int4_mm(const Tensor& input, const Tensor& packed, int64_t group_size, const Tensor& scales_and_zeros);
+
+// attention.cpp
+TwoTensors attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
+                     double dropout, bool causal, const OptionalTensor& dropout_mask,
+                     std::optional<double> scale, bool grouped);
+FourTensors efficient_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                const OptionalTensor& mask, bool for_backward, double dropout, bool causal,
+                                std::optional<double> scale);
+FourTensors efficient_attention_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
+                                         const Tensor& value, const Tensor& mask, const Tensor& output,
+                                         const Tensor& log_sums, const Tensor& seed, const Tensor& offset,
+                                         double dropout, std::array<bool, 4> wanted, bool causal,
+                                         std::optional<double> scale);
 
 // lstm.cpp
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> lstm(const Tensor& input, TensorList state,

@@ -3,7 +3,6 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
 #include <ATen/ops/max_pool2d_with_indices_backward.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/stack.h>
 
 #include "emulator/dispatch/host_scope.h"
@@ -75,17 +74,6 @@ TwoTensors convolution_transpose_backward(const Tensor& input, const Tensor& gra
       at::convolution_backward(grad, input, weight, std::nullopt, stride, padding, dilation, true,
                                output_padding, groups, {wanted[0], wanted[1], false});
   return {std::get<0>(grads), std::get<1>(grads)};
-}
-
-TwoTensors attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-                     double dropout, bool causal, const OptionalTensor&, std::optional<double> scale,
-                     bool grouped) {
-  TORCH_CHECK(dropout == 0, "scaled_dot_product_attention for MPS does not support dropout.");
-  const Tensor output = at::scaled_dot_product_attention(query, key, value, mask, 0, causal, scale, grouped);
-  // torch throws the attention weights away, and Metal's fused kernels never compute them.
-  at::DimVector weights_shape(output.sizes());
-  weights_shape.back() = key.size(-2);
-  return {output.contiguous(), output.new_zeros({}).expand(weights_shape)};
 }
 
 // The CPU sums in float64 unless the weights are float32.

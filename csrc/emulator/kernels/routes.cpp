@@ -1,9 +1,12 @@
+#include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_convolution_native.h>
 #include <ATen/ops/_lstm_mps.h>
 #include <ATen/ops/_mps_convolution.h>
 #include <ATen/ops/_mps_convolution_transpose.h>
 #include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/_scaled_dot_product_attention_math_for_mps.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention.h>
 #include <ATen/ops/convolution_backward_native.h>
 #include <ATen/ops/mps_convolution_backward.h>
 #include <ATen/ops/mps_convolution_transpose_backward.h>
@@ -14,6 +17,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "emulator/kernels/kernels.h"
+#include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -26,6 +30,38 @@ void check_same_type(const Tensor& input, const Tensor& other, const char* role)
 // torch answers these without asking a backend.
 bool is_empty_convolution(const Tensor& input) {
   return input.dim() < 2 || input.size(0) == 0 || input.size(1) == 0;
+}
+
+// Why Metal's fused attention cannot take this call, or null if it can.
+const char* obstacle_to_fusing(const Tensor& query, const Tensor& key, const Tensor& value, double dropout,
+                               bool grouped) {
+  const at::Context& context = at::globalContext();
+  if (!context.userEnabledMemEfficientSDP() && !context.userEnabledFlashSDP()) return "it is disabled";
+  if (dropout > 0) return "it does not support dropout";
+  if (!query.is_floating_point()) return "it only supports floating point inputs";
+  if (std::min({query.dim(), key.dim(), value.dim()}) < 3) return "it requires inputs with a heads dimension";
+  if (key.sym_size(-3) != value.sym_size(-3)) return "key and value have different numbers of heads";
+  if (!grouped && key.sym_size(-3) != 1 && key.sym_size(-3) != query.sym_size(-3)) {
+    return "query and key have different numbers of heads and enable_gqa is not set";
+  }
+  return nullptr;
+}
+
+// vmap's rule for the fused op needs a batch dimension, and a mask with every dimension of the scores.
+Tensor fused_attention(const Tensor& query, const Tensor& key, const Tensor& value, OptionalTensor bias,
+                       bool needs_grad, bool causal, std::optional<double> scale) {
+  if (query.dim() == 3 && key.dim() == 3 && value.dim() == 3 && (!bias || bias->dim() <= 3)) {
+    return fused_attention(query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), bias, needs_grad, causal,
+                           scale)
+        .squeeze(0);
+  }
+  if (bias) {
+    at::SymDimVector scores(query.sym_sizes());
+    scores.back() = key.sym_size(-2);
+    bias = bias->expand_symint(at::infer_size_symdimvector(bias->sym_sizes(), scores));
+  }
+  return std::get<0>(
+      at::_scaled_dot_product_efficient_attention(query, key, value, bias, needs_grad, 0, causal, scale));
 }
 
 }  // namespace
@@ -64,6 +100,28 @@ ThreeTensors route_convolution_backward(const Tensor& grad, const Tensor& input,
   return {grad_input, grad_weight, wanted[2] ? grad.sum(all_but_channels) : Tensor()};
 }
 
+// The first backend in the user's order that is enabled and can take the call.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor&,
+                         double dropout, bool, std::optional<double>, bool grouped) {
+  using at::SDPBackend;
+  at::Context& context = at::globalContext();
+  const char* const obstacle = obstacle_to_fusing(query, key, value, dropout, grouped);
+  if (obstacle != nullptr) {
+    TORCH_CHECK(context.userEnabledMathSDP(), "Memory efficient attention kernel not used because ", obstacle,
+                ". No available kernel.  Aborting execution.");
+    return static_cast<int64_t>(SDPBackend::math);
+  }
+  for (const SDPBackend backend : context.sDPPriorityOrder()) {
+    if (backend == SDPBackend::math && context.userEnabledMathSDP()) return static_cast<int64_t>(backend);
+    if (backend == SDPBackend::efficient_attention && context.userEnabledMemEfficientSDP()) break;
+    if (backend == SDPBackend::flash_attention && context.userEnabledFlashSDP()) break;
+  }
+  if (!context.userEnabledMemEfficientSDP()) {
+    TORCH_WARN_ONCE("MPS does not implement FLASH_ATTENTION, running EFFICIENT_ATTENTION instead");
+  }
+  return static_cast<int64_t>(SDPBackend::efficient_attention);
+}
+
 // torch.compile runs this on fake tensors, so it must not ask for a concrete size.
 Tensor route_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const OptionalTensor& mask, double dropout, bool causal, std::optional<double> scale,
@@ -89,8 +147,14 @@ Tensor route_attention(const Tensor& query, const Tensor& key, const Tensor& val
   const bool needs_grad =
       c10::GradMode::is_enabled() && (query.requires_grad() || key.requires_grad() || value.requires_grad() ||
                                       (bias && bias->requires_grad()));
-  const auto kernel = needs_grad || dropout != 0 ? at::_scaled_dot_product_attention_math
-                                                 : at::_scaled_dot_product_attention_math_for_mps;
+  if (releases::kHasEfficientAttention &&
+      choose_attention(query, key, value, bias, dropout, causal, scale, grouped) !=
+          static_cast<int64_t>(at::SDPBackend::math)) {
+    return fused_attention(query, key, value, bias, needs_grad, causal, scale);
+  }
+  const auto kernel = releases::kHasEfficientAttention || needs_grad || dropout != 0
+                          ? at::_scaled_dot_product_attention_math
+                          : at::_scaled_dot_product_attention_math_for_mps;
   return std::get<0>(kernel(query, key, value, bias, dropout, causal, std::nullopt, scale, grouped));
 }
 
