@@ -106,6 +106,14 @@ bool is_only_composite(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(DispatchKey::CPU);
 }
 
+// A structured op's composite kernel only calls its out= overload, so that one needs a kernel too.
+bool runs_on_cpu(const c10::OperatorHandle& op) {
+  if (op.hasKernelForDispatchKey(DispatchKey::CPU)) return true;
+  const auto out = c10::Dispatcher::singleton().findSchema({op.operator_name().name, "out"});
+  return op.hasComputedKernelForDispatchKey(DispatchKey::CPU) &&
+         (!out || out->hasComputedKernelForDispatchKey(DispatchKey::CPU));
+}
+
 c10::OperatorHandle find_op(std::string_view name) {
   const size_t dot = std::min(name.find('.'), name.size());
   const std::string base(name.substr(0, dot)), overload(name.substr(std::min(dot + 1, name.size())));
@@ -230,7 +238,7 @@ void add_from_table(Plan& plan, const std::vector<std::string>& names, DispatchK
     const c10::OperatorHandle op = find_op(name);
     if (key == DispatchKey::SparseCsrMPS || metadata_ops.contains(name) || returns_a_view(op.schema())) {
       plan.add(name, KernelFunction::makeFromBoxedFunction<&run_cpu_kernel_directly>(), key);
-    } else if (key == DispatchKey::MPS && !op.hasComputedKernelForDispatchKey(DispatchKey::CPU)) {
+    } else if (key == DispatchKey::MPS && !runs_on_cpu(op)) {
       plan.add(name, KernelFunction::makeFromBoxedFunction<&refuse_for_want_of_a_stand_in>(), key);
     } else if (!is_only_composite(op)) {
       plan.add(name, on_host(), key);

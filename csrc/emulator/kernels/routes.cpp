@@ -47,7 +47,13 @@ const char* obstacle_to_fusing(const Tensor& query, const Tensor& key, const Ten
   return nullptr;
 }
 
+bool is_transformed(const Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::FuncTorchBatched) ||
+         tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper);
+}
+
 // vmap's rule for the fused op needs a batch dimension, and a mask with every dimension of the scores.
+// Outside torch.func the mask is left small, so that its gradient is summed before it is rounded.
 Tensor fused_attention(const Tensor& query, const Tensor& key, const Tensor& value, OptionalTensor bias,
                        bool needs_grad, bool causal, std::optional<double> scale) {
   if (query.dim() == 3 && key.dim() == 3 && value.dim() == 3 && (!bias || bias->dim() <= 3)) {
@@ -55,7 +61,8 @@ Tensor fused_attention(const Tensor& query, const Tensor& key, const Tensor& val
                            scale)
         .squeeze(0);
   }
-  if (bias) {
+  if (bias &&
+      (is_transformed(query) || is_transformed(key) || is_transformed(value) || is_transformed(*bias))) {
     at::SymDimVector scores(query.sym_sizes());
     scores.back() = key.sym_size(-2);
     bias = bias->expand_symint(at::infer_size_symdimvector(bias->sym_sizes(), scores));
