@@ -6,10 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.emulator
+
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+FUSED_ATTENTION = (
+    "_scaled_dot_product_efficient_attention"
+    if RELEASE >= (2, 16)
+    else "_scaled_dot_product_attention_math_for_mps"
+)
 
 
 def encoder():
@@ -81,11 +89,72 @@ def test_a_profile_shows_a_macs_ops_and_none_of_the_cpus():
         model(x)[0].sum().backward()
         F.scaled_dot_product_attention(x, x, x)[0, 0, 0].item()
     whole = {"linear", "linear_backward", "_lstm_mps", "lstm_mps_backward", "_local_scalar_dense"}
-    whole |= {"_mps_convolution", "mps_convolution_backward", "_scaled_dot_product_attention_math_for_mps"}
+    whole |= {"_mps_convolution", "mps_convolution_backward", FUSED_ATTENTION}
     whole |= {"_mps_convolution_transpose", "mps_convolution_transpose_backward"}
     events = [event for event in profile.events() if event.name.removeprefix("aten::") in whole]
     assert sorted(event.name.removeprefix("aten::") for event in events) == sorted(whole)
     assert not any(event.cpu_children for event in events)
+
+
+ATTENTIONS = {
+    "plain": ([(2, 4, 3, 8), (2, 4, 5, 8), (2, 4, 5, 6)], {}),
+    "causal": ([(4, 3, 8), (4, 5, 8), (4, 5, 8)], {"is_causal": True, "scale": 0.3}),
+    "negative scale": ([(2, 3, 8)] * 3, {"scale": -0.3}),
+    "grouped": ([(2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 8)], {"enable_gqa": True}),
+    "one head of keys": ([(2, 4, 3, 8), (2, 1, 5, 8), (2, 1, 5, 8)], {}),
+    "one head of queries": ([(2, 1, 3, 8), (2, 4, 5, 8), (2, 4, 5, 8)], {}),
+    "broadcast batches": ([(1, 4, 3, 8), (1, 4, 5, 8), (3, 2, 4, 5, 8)], {}),
+    "learned mask": ([(2, 4, 3, 8), (2, 4, 5, 8), (2, 4, 5, 8), (4, 1, 5)], {}),
+    "masked row": ([(2, 3, 8)] * 3, {"attn_mask": torch.ones(3, 3).tril(-1).bool()}),
+    "no heads": ([(3, 8), (5, 8), (5, 8)], {}),
+    "empty batch": ([(0, 2, 3, 8)] * 3, {}),
+}
+
+
+@pytest.mark.parametrize("shapes, options", ATTENTIONS.values(), ids=ATTENTIONS)
+def test_attention_and_its_gradients_match_the_plain_formula(shapes, options):
+    torch.manual_seed(0)
+    data = [torch.randn(shape) for shape in shapes]
+
+    def results(device):
+        inputs = [tensor.to(device, copy=True).requires_grad_() for tensor in data]
+        moved = {
+            name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()
+        }
+        output = F.scaled_dot_product_attention(*inputs, **moved)
+        with torch.no_grad():
+            inferred = F.scaled_dot_product_attention(*inputs, **moved)
+        return output, inferred, torch.autograd.grad(output.sin().sum(), inputs)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = results("cpu")
+    assert_same(results("mps"), expected)
+
+
+def attention_op(x, **options):
+    with torch.profiler.profile() as profile:
+        F.scaled_dot_product_attention(x, x, x, **options)
+    (name,) = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot")}
+    return name.removeprefix("aten::")
+
+
+@pytest.mark.filterwarnings("ignore:MPS does not implement FLASH_ATTENTION")
+def test_attention_takes_the_route_of_the_release():
+    plain, chooses = "_scaled_dot_product_attention_math", RELEASE >= (2, 16)
+    x = torch.ones(1, 2, 3, 4, device="mps")
+    assert attention_op(x.clone().requires_grad_()) == (FUSED_ATTENTION if chooses else plain)
+    assert attention_op(x, dropout_p=0.5) == plain
+    with sdpa_kernel(SDPBackend.MATH):
+        assert attention_op(x) == (plain if chooses else FUSED_ATTENTION)
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+        assert attention_op(x) == (plain if chooses else FUSED_ATTENTION)
+    for backend in (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(backend):
+            assert attention_op(x) == FUSED_ATTENTION
+            assert_same(F.scaled_dot_product_attention(x, x, x), x)
+            if chooses:
+                with pytest.raises(RuntimeError, match=r"support dropout\. No available kernel"):
+                    attention_op(x, dropout_p=0.5)
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
@@ -146,7 +215,7 @@ def through_file(value, *, zipped=True, **options):
     "duplicate",
     [
         through_file,
-        lambda v: through_file(v, zipped=False),
+        lambda v: through_file(v, zipped=False, weights_only=False),
         copy.deepcopy,
         lambda v: pickle.loads(pickle.dumps(v)),
     ],
@@ -247,6 +316,11 @@ def test_attention_under_vmap_and_export():
     x = torch.randn(2, 2, 3, 4)
     on_mps = x.to("mps")
     assert_same(torch.vmap(Attention())(on_mps), Attention()(x))
+
+    def masked(x):
+        return F.scaled_dot_product_attention(x, x, x, x[0, :, :3]).sin().sum()
+
+    assert_same(*(torch.vmap(torch.func.grad(masked))(data) for data in (on_mps, x)))
     assert_same(
         torch.export.export(Attention(), (on_mps,)).run_decompositions().module()(on_mps), Attention()(x)
     )

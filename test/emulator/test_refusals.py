@@ -11,6 +11,8 @@ from torch_ext.emulator import op_table, settings
 
 pytestmark = pytest.mark.emulator
 
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
 
 def mps(*size, dtype=torch.float32):
     return torch.ones(*size, dtype=dtype, device="mps")
@@ -58,11 +60,23 @@ def test_float64_may_stay_on_the_cpu():
     assert double.to("mps", torch.float32).item() == 2
 
 
-def test_float8_is_stored_but_not_computed_in():
-    small = torch.ones(2).to(torch.float8_e4m3fn).to("mps")
-    assert small.cpu().float().tolist() == [1, 1]
-    with pytest.raises(TypeError, match="Trying to convert Float8_e4m3fn to the MPS backend"):
-        small.float()
+@pytest.mark.parametrize(
+    "name, has_type",
+    [("Float8_e4m3fn", RELEASE >= (2, 15)), ("Float8_e8m0fnu", RELEASE >= (2, 16)), ("Float8_e5m2", False)],
+)
+def test_float8_is_stored_and_in_later_releases_cast_but_never_multiplied(name, has_type):
+    values = torch.tensor([1.0, 4.0])
+    small = values.to(getattr(torch, name.lower())).to("mps")
+    assert small.cpu().float().tolist() == [1, 4]
+    if has_type:
+        assert (values.to("mps").to(small.dtype) == small).tolist() == [True, True]
+        assert torch.cat([small, small]).float().tolist() == [1, 4, 1, 4]
+        with pytest.raises(RuntimeError, match="Failed to create function state object for: mul"):
+            small * small
+    else:
+        for call in (small.float, lambda: values.to("mps").to(small.dtype), lambda: small.mul(small)):
+            with pytest.raises(TypeError, match=f"Trying to convert {name} to the MPS backend"):
+                call()
 
 
 def test_the_op_table_is_read_from_torch_and_agrees_with_its_own_parser():
@@ -98,11 +112,50 @@ def test_ops_without_a_metal_kernel_are_refused():
         return x + 1
 
     assert anywhere(mps(1)).item() == 2
-    for op, name in ((torch.linalg.eig, "aten::linalg_eig"), (cpu_only, "emulator_test::cpu_only")):
+    for op, name in ((torch.mode, "aten::mode"), (cpu_only, "emulator_test::cpu_only")):
         with pytest.raises(
             NotImplementedError, match=f"'{name}' is not currently implemented for the MPS device"
         ):
             op(mps(2, 2))
+
+
+@cases(
+    "call, release",
+    {
+        "eigvalsh": (torch.linalg.eigvalsh, (2, 14)),
+        "take": (lambda x: x.take(x.long()), (2, 15)),
+        "eigvals": (torch.linalg.eigvals, (2, 16)),
+    },
+)
+def test_an_op_runs_from_the_release_that_gave_it_a_kernel(call, release):
+    x = torch.tensor([[2.0, 1.0], [1.0, 3.0]])
+    if release <= RELEASE:
+        torch.testing.assert_close(call(x.to("mps")).cpu(), call(x))
+    else:
+        with pytest.raises(NotImplementedError, match="is not currently implemented for the MPS device"):
+            call(x.to("mps"))
+
+
+def test_record_stream_takes_a_stream_of_the_device():
+    if RELEASE < (2, 15):
+        with pytest.raises(NotImplementedError, match="'aten::record_stream' is not currently implemented"):
+            mps(2).record_stream(torch.Stream("mps"))
+    else:
+        assert mps(2).record_stream(torch.Stream("mps")) is None
+        with pytest.raises(RuntimeError, match="expected an mps stream"):
+            mps(2).record_stream(torch.Stream("cpu"))
+
+
+def test_a_metal_kernel_with_nothing_to_stand_in_for_it_says_so():
+    lacking = [
+        name
+        for name in op_table.load()["MPS"]
+        if name.startswith("_scaled_grouped_mm") and not name.endswith(".out")
+    ]
+    assert lacking == (["_scaled_grouped_mm_v2"] if RELEASE >= (2, 16) else [])
+    for name in lacking:
+        with pytest.raises(NotImplementedError, match=f"A Mac runs 'aten::{name}', but the emulated"):
+            getattr(torch.ops.aten, name)(mps(2, 2), mps(2, 2), [], [], [], [], [], [])
 
 
 def test_torchvisions_ops_run_as_they_do_on_a_mac():
@@ -131,7 +184,9 @@ def test_with_the_fallback_on_they_warn_once_and_run_with_their_copies(run_pytho
         print(outer.name, [child.name for child in outer.cpu_children], result.device)
         torch.testing.assert_close(result.cpu(), x.cpu().mode().values)
         out = torch.empty(0, device="mps")
-        print(torch.logspace(0, 2, 3, out=out).tolist(), x.detach().put_(out[:1].long(), out[2:]).tolist())
+        torch.special.ndtri(x.detach()[0] / 2, out=out)
+        torch._add_relu_(x.detach(), -2 * torch.eye(2, device="mps") + 1)
+        print(out.tolist(), x.tolist())
     """).stdout.splitlines()
     assert output[0] == str(
         [
@@ -141,13 +196,15 @@ def test_with_the_fallback_on_they_warn_once_and_run_with_their_copies(run_pytho
     )
     assert output[1].startswith("aten::mode ['aten::_to_cpu', ")
     assert output[1].endswith("'aten::to'] mps:0")
-    assert output[2] == "[1.0, 10.0, 100.0] [[2.0, 100.0], [1.0, 2.0]]"
+    assert output[2] == "[inf, 0.0] [[1.0, 2.0], [2.0, 1.0]]"
 
 
 @pytest.mark.filterwarnings("ignore:.*will fall back to run on the CPU", "ignore:.*autograd kernel was not")
 def test_svd_runs_with_the_fallback_off():
     x = torch.diag(torch.tensor([3.0, 2.0])).to("mps").requires_grad_()
-    values = torch.linalg.svd(x).S
+    with torch.profiler.profile() as profile:
+        values = torch.linalg.svd(x).S
+    assert any(event.name == "aten::_to_cpu" for event in profile.events()) == (RELEASE < (2, 14))
     values.sum().backward()
     assert (values.device.type, values.tolist(), x.grad.tolist()) == ("mps", [3, 2], [[1, 0], [0, 1]])
 
@@ -205,14 +262,6 @@ def test_numpy_is_refused():
 @cases(
     "call, phrase",
     {
-        "uneven pooling": (
-            lambda d: F.adaptive_avg_pool2d(torch.ones(1, 5, 4, device=d), 2),
-            "must be divisible",
-        ),
-        "pooling both ways": (
-            lambda d: F.adaptive_avg_pool2d(torch.ones(1, 4, 1, device=d), 2),
-            "both be greater",
-        ),
         "17 dimensions": (lambda d: torch.ones([1] * 17, device=d), "dimensions <= 16"),
         "integer linear": (lambda d: F.linear(*[torch.ones(2, 2, device=d).long()] * 2), "non-float inputs"),
         "integer conv": (
@@ -224,6 +273,7 @@ def test_numpy_is_refused():
             "ConvTranspose 3D with BF16 or FP16",
         ),
         "complex inverse": (lambda d: torch.eye(2, device=d).cfloat().inverse(), "not supported for complex"),
+        "complex qr": (lambda d: torch.linalg.qr(torch.eye(2, device=d).cfloat()), "supports float32 only"),
         "projections": (
             lambda d: nn.LSTM(2, 3, proj_size=1).to(d)(torch.ones(1, 2, device=d)),
             "projections",
@@ -235,6 +285,46 @@ def test_limits_inside_metals_kernels(call, phrase):
     call("cpu")
     with pytest.raises(RuntimeError, match=phrase):
         call("mps")
+
+
+@cases(
+    "call, phrase, lifted_in",
+    {
+        "uneven pooling": (lambda x: F.adaptive_avg_pool2d(x[None], 2), "must be divisible", (2, 16)),
+        "pooling both ways": (lambda x: F.adaptive_avg_pool2d(x[None], (1, 6)), "both be greater", (2, 16)),
+        "max pooling both ways": (
+            lambda x: F.adaptive_max_pool2d(x[None], (1, 6)),
+            "both be greater",
+            (2, 14),
+        ),
+        "integer addr": (lambda x: x.long().addr(*x.long()[:2]), "addr for non-float", (2, 16)),
+        "complex det": (lambda x: x.cfloat().det(), "doesn't support complex", (2, 15)),
+        "complex solve": (
+            lambda x: torch.linalg.solve(x.cfloat(), x.cfloat().T),
+            "only supports floats" if RELEASE < (2, 14) else "doesn't support complex",
+            (2, 15),
+        ),
+        "complex triangular solve": (
+            lambda x: torch.linalg.solve_triangular(x.cfloat(), x.cfloat(), upper=True),
+            "Only float is supported",
+            (2, 15),
+        ),
+    },
+)
+def test_limits_that_a_release_lifted(call, phrase, lifted_in):
+    x = torch.arange(9.0).view(3, 3) + torch.eye(3)
+    expected = call(x)
+    if lifted_in <= RELEASE:
+        torch.testing.assert_close(call(x.to("mps")).cpu(), expected)
+    else:
+        with pytest.raises(RuntimeError, match=phrase):
+            call(x.to("mps"))
+
+
+def test_bicubic_sampling_of_a_volume_is_refused():
+    phrase = "Unsupported Bicubic interpolation" if RELEASE >= (2, 15) else "only supports 4D input"
+    with pytest.raises(RuntimeError, match=phrase):
+        F.grid_sample(mps(1, 1, 2, 2, 2), mps(1, 1, 1, 1, 3), "bicubic", align_corners=False)
 
 
 def test_limits_that_depend_on_the_macos_version():
@@ -255,8 +345,15 @@ def test_limits_that_depend_on_the_macos_version():
         assert long_convolution(65536) == 65536
         with pytest.raises(NotImplementedError, match="Output channels > 65536"):
             long_convolution(65537)
-        with pytest.raises(RuntimeError, match="requires macOS 15"):
-            scatter()
+        if RELEASE >= (2, 15):  # which needs macOS 15, and so has no such check
+            assert scatter() == 4
+        else:
+            with pytest.raises(RuntimeError, match="requires macOS 15"):
+                scatter()
+            with pytest.raises(
+                RuntimeError, match="requires macOS 15" if RELEASE == (2, 14) else "not currently"
+            ):
+                torch.linalg.matrix_exp(mps(2, 2))
     finally:
         torch_ext.mps.emulate(macos_version=settings.DEFAULT_MACOS_VERSION)
 
