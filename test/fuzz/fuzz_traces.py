@@ -6,6 +6,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import pyarrow as pa
+
 import torch_ext
 from torch_ext.formats.traces import read_trace
 
@@ -49,7 +51,8 @@ def seeds() -> list[bytes]:
         torch_ext.load(path).export_chrome_trace(path)
         ours = path.read_bytes()
     pairs = json.dumps(_PAIRS)
-    return [_KINETO, ours, _DAMAGED, pairs.encode(), pairs.encode("utf-16"), gzip.compress(_KINETO, mtime=0)]
+    packed = gzip.compress(_KINETO, mtime=0), pa.compress(_KINETO, "zstd", asbytes=True)
+    return [_KINETO, ours, _DAMAGED, pairs.encode(), pairs.encode("utf-16"), *packed]
 
 
 def check(data: bytes) -> None:

@@ -1,11 +1,13 @@
 """Traces that are malformed, cut off, too large, or something else."""
 
+import errno
 import gzip
 import io
 import pickle
 import random
 import zlib
 
+import pyarrow as pa
 import pytest
 import torch
 from fuzz import fuzz_traces
@@ -109,6 +111,50 @@ def test_a_cut_gzip_gives_all_that_it_holds(load):
     assert len(profile.events) == zlib.decompressobj(31).decompress(packed).count(b"\n}") > 1000
 
 
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+NAMES = [f"op {n}" for n in range(6000)]
+LONG = as_torch_writes([name.encode() for name in NAMES])
+
+
+@pytest.mark.parametrize("whole", [500, 1 << 16, 300_000])
+def test_a_cut_zstd_gives_all_of_its_whole_blocks(load, whole):
+    with pytest.warns(RuntimeWarning, match="truncated"):
+        profile = load(zstd(LONG[:whole]) + zstd(LONG[whole:])[:40])
+    assert profile.events["name"].to_pylist() == NAMES[: LONG[:whole].count(b"\n}")]
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, zstd])
+@pytest.mark.parametrize(
+    ("damage", "least"),
+    [
+        (lambda packed: packed[: len(packed) // 2], 2000),
+        (lambda packed: packed[:-1], 4500),
+        (lambda packed: packed + b"and then something else", 6000),
+    ],
+    ids=["half", "last byte", "junk"],
+)
+def test_a_damaged_stream_gives_its_first_events_and_a_warning(load, pack, damage, least):
+    with pytest.warns(RuntimeWarning, match="truncated") as caught:
+        profile = load(damage(pack(LONG)))
+    names = profile.events["name"].to_pylist()
+    assert len(names) >= least and names == NAMES[: len(names)]
+    assert len(caught) == 1 and "truncated" in profile.table()
+
+
+def test_a_failing_disk_is_not_taken_for_a_cut_zstd():
+    class Failing(io.BytesIO):
+        def read(self, size):
+            if size > 4:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(size)
+
+    with pytest.raises(OSError, match="Input/output error"):
+        source.Source(Failing(zstd(LONG)), None)
+
+
 def test_unreadable_events_are_counted(load):
     good = '{"ph": "X", "name": "good", "ts": 1, "dur": 1}'
     bad = ['{"ph": "X", "name": "a", "ts": 1e400}', '{"ph": "X", "name": ["a"], "ts": 1}', '{"ph": @@@}']
@@ -144,6 +190,9 @@ def checkpoint():
         (b"[INFO] epoch 1\n", "plain text"),
         (random.Random(0).randbytes(500), "binary data"),
         (b"\x1f\x8b" + bytes(30), "damaged"),
+        (zstd(LONG)[:30], "zstd.*damaged"),
+        (zstd(b"import torch\n"), "zstd.*Python script"),
+        (zstd(zstd(LONG)), "zstd.*a zstd file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -174,8 +223,9 @@ def test_oversized_input_is_refused(load, tmp_path):
         torch_ext.load(tmp_path / "sparse")
     with pytest.raises(ValueError, match="an event of more than 16 MiB"):
         load(b'[{"ph": "X", "name": "' + b"a" * (20 << 20))
-    with pytest.raises(ValueError, match="more than 200 times its size"):
-        load(gzip.compress(b'{"traceEvents": [') + gzip.compress(b" " * (1 << 20)) * 10_000)
+    for pack in (gzip.compress, zstd):
+        with pytest.raises(ValueError, match="more than 200 times its size"):
+            load(pack(b'{"traceEvents": [') + pack(b" " * (1 << 20)) * 10_000)
 
 
 def test_mutated_traces_give_a_profile_or_a_clear_error():

@@ -6,21 +6,29 @@ import json
 import re
 from decimal import Decimal
 
+import pyarrow as pa
 import pytest
 import torch
+from support import rows, values
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext
 from torch_ext.formats.traces import source
 
+both_exporters = pytest.mark.parametrize("use_python_export", [False, True], ids=["kineto", "python"])
+
+
+def zstd(text):
+    return pa.compress(text.encode(), "zstd", asbytes=True)
+
 
 def make_model():
     return nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.Flatten(), nn.Linear(32, 4), nn.ReLU())
 
 
-@pytest.fixture(scope="module")
-def trace(tmp_path_factory):
+@pytest.fixture(scope="module", params=["kineto", "python"])
+def trace(tmp_path_factory, request):
     model = make_model()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     options = dict.fromkeys(("record_shapes", "profile_memory", "with_stack", "with_flops"), True)
@@ -32,7 +40,7 @@ def trace(tmp_path_factory):
             optimizer.step()
             profiler.step()
     path = tmp_path_factory.mktemp("torch") / "trace.json"
-    profiler.export_chrome_trace(str(path))
+    profiler.export_chrome_trace(str(path), use_python_export=request.param == "python")
     return path
 
 
@@ -71,6 +79,9 @@ def test_peak_memory_is_the_files_highest_total(trace):
 SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "two gzip members": lambda text: gzip.compress(text[:999].encode()) + gzip.compress(text[999:].encode()),
+    "zstd": zstd,
+    "two zstd frames": lambda text: zstd(text[:999]) + zstd(text[999:]),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd(text),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "gzip and mark": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "UTF-16": lambda text: text.encode("utf-16"),
@@ -92,16 +103,54 @@ def test_however_it_was_saved_it_reads_the_same(trace, load, saved_as, monkeypat
     assert other.metadata == clean.metadata
 
 
-def test_names_that_torch_leaves_unescaped(tmp_path):
+@both_exporters
+def test_names_with_quotes(tmp_path, use_python_export):
     names = ['say "hi"', 'x", "y', '{"device": "cpu"}(12): run', '"', 'a"}, {"b']
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         for name in names:
             with torch.profiler.record_function(name):
                 torch.ones(1)
-    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"), use_python_export=use_python_export)
+    if "say 'hi'" in (tmp_path / "trace.json").read_text():  # newer releases replace the quotes
+        names = [name.replace('"', "'") for name in names]
     profile = torch_ext.load(tmp_path / "trace.json")
-    assert [row["name"] for row in profile.events.to_pylist() if row["kind"] == "annotation"] == names
+    assert values(profile, "name", kind="annotation") == names
     assert profile.metadata["notes"] == []
+
+
+@both_exporters
+def test_ops_and_memory_equal_torchs_own_events(tmp_path, use_python_export):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        make_model()(torch.ones(2, 1, 4, 4)).sum().backward()
+        with pytest.raises(RuntimeError):
+            torch.empty(1 << 60, dtype=torch.uint8)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"), use_python_export=use_python_export)
+    profile = torch_ext.load(tmp_path / "trace.json")
+    theirs = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    sizes = [event.nbytes() for event in theirs if event.name() == "[memory]"]
+    assert values(profile, "bytes", name="[memory]") == sizes != []
+    assert values(profile, "name", kind="memory").count("[OutOfMemory]") == 1
+    memory = rows(profile, kind="memory")
+    assert {(row["instant"], row["duration_ns"], row["device"]) for row in memory} == {(True, 0, "cpu")}
+    assert sorted(
+        (row["name"], row["duration_ns"]) for row in profile.events.to_pylist() if row not in memory
+    ) == sorted((event.name(), event.duration_ns()) for event in theirs if not event.name().startswith("["))
+
+
+@both_exporters
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_folder_of_ranks_in_zstd(tmp_path, use_python_export):
+    for rank in range(2):
+        with torch.profiler.profile() as profiler:
+            profiler.add_metadata_json("distributedInfo", json.dumps({"rank": rank, "world_size": 2}))
+            for _ in range(rank + 1):
+                torch.ones(2).sin()
+        path = tmp_path / f"{1 - rank}.pt.trace.json.zst"
+        profiler.export_chrome_trace(str(path), use_python_export=use_python_export)
+        assert values(torch_ext.load(path), "rank", name="aten::sin") == [rank] * (rank + 1)
+        if path.read_bytes().lstrip().startswith(b"{"):  # older releases ignore the ending
+            path.write_bytes(zstd(path.read_text()))
+    assert values(torch_ext.load(tmp_path), "rank", name="aten::sin") == [0, 1, 1]
 
 
 def test_the_autograd_profilers_bare_array(tmp_path):

@@ -7,7 +7,7 @@ from . import parquet, spool
 from .files import PathLike
 from .logdir import RUNS
 
-_TRACE_SUFFIXES = (".json", ".json.gz")
+_TRACE_SUFFIXES = (".json", ".json.gz", ".json.zst")
 
 
 def absolute(path: PathLike) -> str:

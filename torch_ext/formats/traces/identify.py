@@ -3,6 +3,9 @@
 import json
 import re
 
+GZIP = rb"\x1f\x8b"
+ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"  # a frame, or a skippable one such as pzstd begins with
+
 _SIGNATURES = (
     (rb"PK\x03\x04.*(data\.pkl|bytecode\.pkl)", "a PyTorch checkpoint or model"),
     (rb"PK\x03\x04", "a zip archive. Unpack it first"),
@@ -10,10 +13,10 @@ _SIGNATURES = (
     (rb"\x80[\x02-\x05]", "a pickle"),
     (rb"PAR1", "a Parquet file. Unpack it first"),
     (rb"TXSPOOL", "a spool. Unpack it first"),
-    (rb"\x1f\x8b", "gzipped again. Unpack it first"),
+    (GZIP, "gzipped again. Unpack it first"),
     (rb"BZh\d", "a bzip2 file. Unpack it first"),
     (rb"\xfd7zXZ", "an xz file. Unpack it first"),
-    (rb"\x28\xb5\x2f\xfd", "a zstd file. Unpack it first"),
+    (ZSTD, "a zstd file. Unpack it first"),
     (rb".{257}ustar", "a tar archive. Unpack it first"),
     (rb".{4,8}ED\d\d", "an ExecuTorch ETDump, which torch_ext.edge.load_etdump opens"),
     (rb".{4}ET\d\d", "an ExecuTorch program"),

@@ -34,6 +34,13 @@ def make_rows(gathered: Gathered, header: dict[str, Any]) -> tuple[pa.Table, Met
     metadata = _our_metadata(header) if ours else _their_metadata(header)
     head, heads = gathered.heads()
     start, duration = gathered.array("start_ns"), np.maximum(gathered.array("duration_ns"), 0)
+    # The Python exporter of some releases writes instants, such as allocations, as spans of a false length.
+    misdrawn = [not ours and (each.ph, each.cat) == ("X", "cpu_instant_event") for each in heads]
+    if any(misdrawn):
+        heads = [
+            each._replace(ph="i") if wrong else each for each, wrong in zip(heads, misdrawn, strict=True)
+        ]
+        duration[np.array(misdrawn)[head]] = 0
     phase = Text.of(head, [each.ph for each in heads])
     kind = Text.of(head, [_kind(each) for each in heads])
     thread, rank = _threads(heads, gathered.threads, metadata, ours)

@@ -5,12 +5,15 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+import pyarrow as pa
+
 from ..files import PathLike
-from .identify import identify
+from .identify import GZIP, ZSTD, identify
 
 MAX_BYTES = 8 << 30  # unpacked
 MAX_EVENT_BYTES = 16 << 20  # also for what stands before or after the events
@@ -32,14 +35,40 @@ class TraceError(Exception):
         return cls(f"holds more than {MAX_BYTES >> 30} GiB, the limit for a trace. Record fewer steps")
 
 
+class _ZstdFile:
+    """Arrow's zstd stream, made to fail as ``GzipFile`` does: only after all that came before the break."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._stream = pa.CompressedInputStream(file, "zstd")
+        self._broken = False
+
+    def read1(self, size: int) -> bytes:
+        if self._broken:
+            raise EOFError
+        block = bytearray(size)
+        try:
+            return bytes(block[: self._stream.readinto(block)])
+        except OSError as error:
+            if error.errno is not None:  # the disk failed, not the stream
+                raise
+        # Arrow does not say how much it wrote before it failed, but JSON does not end in zeros.
+        self._broken = True
+        return bytes(block.rstrip(b"\0")) or self.read1(size)
+
+
 class Source:
     def __init__(self, file: BinaryIO, progress: Callable[[float], None] | None) -> None:
         self._file, self._progress = file, progress
-        self._gzipped = file.read(2) == b"\x1f\x8b"
+        magic = file.read(4)
         file.seek(0)
-        self._stream: Any = gzip.GzipFile(fileobj=file) if self._gzipped else file
+        self._stream: Any = file
+        self._packing = ""
+        if re.match(GZIP, magic):
+            self._stream, self._packing = gzip.GzipFile(fileobj=file), "gzipped"
+        elif re.match(ZSTD, magic):
+            self._stream, self._packing = _ZstdFile(file), "compressed with zstd"
         self._size = 0
-        self.cut_short = False  # the gzip stream ends early, or is damaged
+        self.cut_short = False  # the compressed stream ends early, or is damaged
         self._head = self._unread = self._read_bytes(1 << 16)
         encoding = json.detect_encoding(self._head)
         # torch copies bytes into names that are not always UTF-8.
@@ -52,15 +81,13 @@ class Source:
 
     def not_a_trace(self) -> TraceError:
         what = "damaged" if self.cut_short and not self._head else identify(self._head)
-        seems = f"gzipped, and what it holds seems to be {what}" if self._gzipped else what
-        return TraceError(
-            f"is not a profile or a trace: it {'is' if self._gzipped else 'seems to be'} {seems}"
-        )
+        subject = f"it is {self._packing}, and what it holds" if self._packing else "it"
+        return TraceError(f"is not a profile or a trace: {subject} seems to be {what}")
 
     def _read_bytes(self, size: int) -> bytes:
         parts: list[bytes] = []
         try:
-            # read1 gives what came before a break in a gzip stream, where read would lose it.
+            # read1 gives what came before a break in a compressed stream, where read would lose it.
             while size > 0 and not self.cut_short and (part := self._stream.read1(size)):
                 parts.append(part)
                 size -= len(part)
