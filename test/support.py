@@ -58,14 +58,19 @@ def totals(profile, by="op"):
     return {row[table.column_names[0]]: row for row in table.to_pylist()}
 
 
-def constructed(events, options=OPTIONS):
+def counts_exact_bytes(device):
+    """Metal's allocator rounds sizes up, and may hand out a larger block that it has cached."""
+    return device == "cpu" or torch_ext.mps.is_emulated()
+
+
+def constructed(events, options=OPTIONS, **extra):
     """A profile of (name, start, duration) or (name, start, duration, {column: value}) tuples."""
     full = [
         {"kind": "op", "name": e[0], "start_ns": e[1], "duration_ns": e[2], **dict(*e[3:])} for e in events
     ]
     names = dict.fromkeys(["kind", "name", "start_ns", "duration_ns", *(key for row in full for key in row)])
     table = pa.table({name: [row.get(name) for row in full] for name in names})
-    return torch_ext.Profile._from_rows(table, Metadata(options=list(options)))
+    return torch_ext.Profile._from_rows(table, Metadata(options=list(options), extra=extra))
 
 
 def torch_profiler_counts(work, path, category="cpu_op"):

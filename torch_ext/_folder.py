@@ -134,6 +134,8 @@ def _combined_metadata(all_of: Sequence[Metadata], notes: list[str]) -> Metadata
     if world_size and len(held) < world_size:
         missing = [rank for rank in range(min(world_size, len(held) + 9)) if rank not in held]
         notes.append(f"Only {len(held)} of {world_size} ranks are here. Missing: rank {_listed(missing)}.")
+    release = all_of[0].extra.get("torch")  # findings depend on it, also once the ranks are saved as one
+    is_shared = release is not None and all(own.extra.get("torch") == release for own in all_of)
     return Metadata(
         source=all_of[0].source,
         host=all_of[0].host if len({own.host for own in all_of}) == 1 else "",
@@ -148,7 +150,8 @@ def _combined_metadata(all_of: Sequence[Metadata], notes: list[str]) -> Metadata
             "ranks": [
                 {name: getattr(own, name) for name in ("rank", "host", "pid", "origin_unix_ns", "dropped")}
                 for own in all_of
-            ]
+            ],
+            **({"torch": release} if is_shared else {}),
         },
     )
 

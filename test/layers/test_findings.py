@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import ALL_OPTIONS, constructed, trainer
+from support import ALL_OPTIONS, constructed, counts_exact_bytes, trainer
 from torch import nn
 
 import torch_ext
@@ -31,14 +31,14 @@ def test_cpu_fallback(run_python):
         import torch, torch_ext
         torch_ext.mps.emulate()
         x = torch.ones(4, 4, device="mps")
-        for op in (torch.linalg.eigvals, torch.sin):
+        for op in (lambda x: torch.ormqr(x, x[0], x), torch.sin):
             with torch_ext.profile(with_stack=True) as prof:
                 for _ in range(10):
                     op(x)
             print([(f.kind, f.line.rpartition("/")[2], "10 times" in f.message) for f in prof.findings()])
     """
     result = run_python(script, env={**os.environ, "PYTORCH_ENABLE_MPS_FALLBACK": "1"})
-    assert result.stdout.splitlines() == ["[('cpu_fallback', 'script.py(8): <module>', True)]", "[]"]
+    assert result.stdout.splitlines() == ["[('cpu_fallback', 'script.py(5): <lambda>', True)]", "[]"]
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero])
@@ -74,11 +74,92 @@ def test_changing_shapes():
     assert "24 different shapes" in assert_planted_only("changing_shapes", work).message
 
 
+def with_many_lengths(op):
+    def work(_):
+        for length in range(2, 26):
+            op(torch.ones(length, 4, 4, device="mps"))
+
+    return found(work, "changing_shapes")
+
+
+@pytest.mark.parametrize("op", [torch.flatten, lambda x: x.transpose(0, 1), lambda x: torch.cat([x, x]), abs])
+def test_changing_shapes_cost_nothing_in_ops_that_have_no_graph(op):
+    assert with_many_lengths(op) == []
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [(lambda x: x @ x, "aten::matmul"), (lambda x: torch.conv1d(x, x[:1]), "aten::conv1d")]
+)
+def test_changing_shapes_name_the_op_around_the_one_with_the_graph(op, name):
+    (finding,) = with_many_lengths(op)
+    assert finding.message.startswith(f"{name} ran with 24 different shapes")
+
+
+def test_changing_shapes_follow_the_installed_release():
+    assert bool(with_many_lengths(lambda x: x.softmax(0))) == (torch.__version__ < "2.15.0a0")
+
+
+def calls(outer, inner, *, line="a.py(1): f", start=0, inner_shape=None):
+    """Twelve calls of 100 ns, each with a new shape and an inner op of 30 ns."""
+    events = []
+    for n in range(12):
+        details = {"device": "mps", "shapes": f"[[{n}]]", "stack": line}
+        events.append((f"aten::{outer}", start + 100 * n, 100, details))
+        events.append((f"aten::{inner}", start + 100 * n + 1, 30, details | (inner_shape or {})))
+    return events
+
+
+@pytest.mark.parametrize(
+    ("release", "with_graph"),
+    [
+        ("2.9.1", "mm dot _softmax index_select"),
+        ("2.13.0", "mm dot _softmax index_select"),
+        ("2.14.1+cpu", "mm dot _softmax"),
+        ("2.15.0a0+git1234567", "mm dot"),
+        ("2.16.0", "mm"),
+        ("2.100.0", "mm"),
+        ("3.0.0", "mm"),
+        ("unknown", "mm"),
+        (None, "mm"),
+    ],
+)
+def test_changing_shapes_follow_the_release_that_recorded(release, with_graph):
+    ops = ["mm", "dot", "_softmax", "index_select", "cat", "view"]
+    reported = [op for op in ops if constructed(calls("outer", op), torch=release).findings()]
+    assert reported == with_graph.split()
+
+
+def test_changing_shapes_cost_only_the_calls_that_build_a_graph():
+    assert kinds(calls("matmul", "mm")) == [("changing_shapes", 12 * 30, "a.py(1): f")]
+    assert kinds(calls("linear", "addmm")) == [("changing_shapes", 12 * 100, "a.py(1): f")]
+    assert kinds(calls("matmul", "mm", inner_shape={"shapes": "[[8]]"})) == []
+    for later in ("mm", "view"):  # the first finds its graphs already built, and the second needs none
+        both = calls("matmul", "mm") + calls("other", later, line="a.py(2): f", start=5000)
+        assert kinds(both) == kinds(calls("matmul", "mm"))
+
+
+def test_the_release_outlasts_merging_and_is_read_without_torch(tmp_path, run_python):
+    (tmp_path / "ranks").mkdir()
+    for rank in range(2):
+        profile = constructed(calls("softmax", "_softmax"), torch="2.13.0")
+        profile._metadata.rank = rank
+        profile.save(tmp_path / "ranks" / f"{rank}.parquet")
+    torch_ext.load(tmp_path / "ranks").save(tmp_path / "all.parquet")
+    result = run_python("""
+        import sys, torch_ext
+        for path in ("ranks", "all.parquet"):
+            print(*(finding.kind for finding in torch_ext.load(path).findings()))
+        assert "torch" not in sys.modules
+    """)
+    assert result.stdout.split() == ["changing_shapes"] * 2
+
+
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 def test_growing_memory(device):
     step, _ = trainer(device)
 
     def work(prof, planted):
+        torch.mps.empty_cache()
         history = []
         for _ in range(6):
             history.append(torch.ones(1 << 16, device=device))
@@ -87,7 +168,11 @@ def test_growing_memory(device):
                 del history[:-1]
             prof.step()
 
-    assert assert_planted_only("memory_growth", work).cost_bytes == 5 << 18
+    grown = assert_planted_only("memory_growth", work).cost_bytes
+    if counts_exact_bytes(device):
+        assert grown == 5 << 18
+    else:  # Metal's small blocks hold up to 1 MiB, and the step's own may differ a little from step to step
+        assert 4 << 18 < grown < 6 << 20
 
 
 def kinds(events):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import constructed, rows, values
+from support import constructed, counts_exact_bytes, rows, values
 from torch import nn
 
 import torch_ext
@@ -74,15 +74,17 @@ class Holder(nn.Module):
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 def test_what_was_live_at_the_peak(device):
     model = nn.Sequential(Holder(keeps=2, borrows=4), Holder(keeps=8, borrows=16), Holder(keeps=1, borrows=1))
+    torch.mps.empty_cache()
+    slack = 0 if counts_exact_bytes(device) else 2 * MIB  # for each block, with none cached
     before = torch.mps.current_allocated_memory() if device == "mps" else 0
     with torch_ext.profile(profile_memory=True, with_stack=True) as prof:
         model(device)
-    assert prof.peak_memory() == {device: before + 26 * MIB}
+    assert list(prof.peak_memory()) == [device]
+    assert 0 <= prof.peak_memory()[device] - (before + 26 * MIB) <= 3 * slack
     live = [row for row in prof.totals("memory").to_pylist() if row["line"]]
-    assert [(row["module"], row["bytes"]) for row in live] == [
-        ("Sequential.1", 24 * MIB),
-        ("Sequential.0", 2 * MIB),
-    ]
+    assert [row["module"] for row in live] == ["Sequential.1", "Sequential.0"]
+    assert 0 <= live[0]["bytes"] - 24 * MIB <= 2 * slack
+    assert 0 <= live[1]["bytes"] - 2 * MIB <= slack
     assert all(row["line"].endswith("): block") for row in live)
 
 

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from .._torch.graph_ops import graph_ops
 from ..events.columns import Text, group, has_any, look_up, numbers, sum_by, text
 from ..events.metadata import Metadata
-from ..events.nesting import inside
+from ..events.nesting import inside, nearest
 from .finding import Finding
 from .memory import histories, live_after
 from .steps import step_of_rows
@@ -26,8 +27,9 @@ _MOST_OF_A_KIND = 3
 class _Events:
     """Columns that several checks need, each read once."""
 
-    def __init__(self, table: pa.Table, placed: Callable[[], pa.Table]) -> None:
+    def __init__(self, table: pa.Table, metadata: Metadata, placed: Callable[[], pa.Table]) -> None:
         self.table, self.placed = table, placed
+        self.torch_version = metadata.extra.get("torch")
         self.name, self.kind = text(table, "name"), text(table, "kind")
         self.duration, self.parent = numbers(table, "duration_ns"), numbers(table, "parent", -1)
         self.is_op = self.kind.among("op")
@@ -79,7 +81,7 @@ class _Events:
 
 def find(table: pa.Table, metadata: Metadata, placed: Callable[[], pa.Table]) -> list[Finding]:
     """Every finding, the costliest first. ``placed`` gives the table with its modules, lines and phases."""
-    events = _Events(table, placed)
+    events = _Events(table, metadata, placed)
     checks = [_fallbacks, _growing_memory, _waiting_for_data, _tiny_ops]
     if has_any(table, "device") and events.on_mps.any():
         checks += [_synchronizations, _copies, _changing_shapes]
@@ -144,25 +146,42 @@ def _copies(events: _Events) -> Iterator[Finding]:
 
 def _changing_shapes(events: _Events) -> Iterator[Finding]:
     shapes = text(events.table, "shapes")
-    chosen = events.on_mps & (shapes.codes >= 0) & ~text(events.placed(), "phase").among("optimizer")
-    chosen &= ~inside(events.parent, events.is_op)
+    builds = _graph_builds(events, shapes)
+    if len(builds) < _SHAPES_OF_ONE_CALL:
+        return
+    outermost = events.is_op & ~inside(events.parent, events.is_op)
+    callers = nearest(events.parent, outermost)[builds]
+    chosen = outermost & (shapes.codes >= 0) & ~text(events.placed(), "phase").among("optimizer")
     changing = []
-    for rows in events.sites(chosen, events.name.codes, events.module.codes):
+    for rows in events.sites(chosen & events.on_mps, events.name.codes, events.module.codes):
         # Layers of different widths repeat their shapes; here new ones keep coming, in the later half too.
         firsts = np.unique(shapes.codes[rows], return_index=True)[1]
+        if len(firsts) >= _SHAPES_OF_ONE_CALL:
+            firsts = firsts[np.isin(rows[firsts], callers)]
         if len(firsts) >= _SHAPES_OF_ONE_CALL and (firsts >= len(rows) / 2).sum() >= len(firsts) / 4:
             changing.append(rows[firsts])
     if changing:
-        worst = max(changing, key=lambda rows: events.duration[rows].sum())
+        worst = max(changing, key=lambda rows: events.duration[builds[np.isin(callers, rows)]].sum())
         first, last = (json.loads(str(shapes.at(row)))[0] for row in (worst.min(), worst.max()))
+        costly = builds[np.isin(callers, np.concatenate(changing))]
         yield events.finding(
             "changing_shapes",
-            np.concatenate(changing),
-            f"Metal compiles and keeps a graph for each shape, and {events.name.at(worst[0])} ran with "
-            f"{len(worst):,} different shapes, from {first} to {last}. In all, "
-            f"{sum(map(len, changing)):,} calls met a new shape",
+            costly,
+            f"{events.name.at(worst[0])} ran with {len(worst):,} different shapes, from {first} to {last}, "
+            "and Metal compiles and keeps a graph for each. In all, "
+            f"{len(costly):,} calls built a new graph and ran it",
             "Pad inputs to a few fixed sizes.",
         )
+
+
+def _graph_builds(events: _Events, shapes: Text) -> np.ndarray:
+    """The rows of the calls that make Metal compile. A process keeps each graph for all its later calls."""
+    has_graph = events.on_mps & events.name.among(*graph_ops(events.torch_version))
+    rows = np.flatnonzero(has_graph & ~inside(events.parent, has_graph))
+    if len(rows) == 0:
+        return rows
+    keys = numbers(events.table, "rank"), events.name.codes, shapes.codes, text(events.table, "dtypes").codes
+    return rows[group(*(key[rows] for key in keys))[1]]
 
 
 def _growing_memory(events: _Events) -> Iterator[Finding]:
