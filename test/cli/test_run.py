@@ -68,7 +68,7 @@ def test_a_training_script_with_every_option(python, tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in range(6):
             model(torch.ones(4, device="mps")).sum().backward()
-            torch.linalg.eigvals(model.weight.detach())
+            torch.ormqr(model.weight.detach(), model.bias.detach(), model.weight.detach())
             optimizer.step()
         subprocess.run([sys.executable, "-c", "import torch; print(torch.ones(1, device='mps').device)"])
     """
@@ -87,6 +87,26 @@ def test_a_training_script_with_every_option(python, tmp_path):
     assert profile.totals("step")["step"].to_pylist() == [2, 3, 4]
     assert len(profile.totals("device")) > 0
     assert any("train.py(9)" in line for line in profile.totals("line")["line"].to_pylist())
+
+
+def test_workers_that_a_fork_server_starts(python, tmp_path):
+    """This is the default from Python 3.14 on. The script's classes are pickled in both directions."""
+    script = """
+        import torch
+        class Batch:
+            def __init__(self, samples):
+                self.values = torch.stack(samples).neg()
+        if __name__ == "__main__":
+            loader = torch.utils.data.DataLoader(
+                torch.ones(8), 2, num_workers=1, collate_fn=Batch, multiprocessing_context="forkserver"
+            )
+            print([type(batch) is Batch for batch in loader])
+    """
+    status, out, err = python(*RUN, "--with-workers", "-o", "out.parquet", "job.py", job=script).result()
+    assert (status, out) == (0, f"{[True] * 4}\n"), err
+    assert "Warning" not in err and files(tmp_path) == ["out.parquet"]
+    found = calls(tmp_path / "out.parquet")
+    assert found["DataLoader worker: fetch"] == found["aten::neg"] == 4
 
 
 def test_an_exception_and_child_processes(python, tmp_path):

@@ -174,6 +174,21 @@ def test_workers_survive_captures_beside_grpc_and_take_no_port(tmp_path):
     assert len(xspaces(tmp_path)) == 3
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_serves_no_port_even_if_the_job_has_since_set_its_rank(run_python, method):
+    source = f"""
+        import multiprocessing, os
+        from torch_ext.remote import environment
+
+        if __name__ == "__main__":
+            os.environ[environment._OWNER] = f"{{os.getpid()}}::9012"
+            os.environ.update(TORCH_EXT_PROFILER_PORT="9012", LOCAL_RANK="0")
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                print(environment._is_helper(), pool.apply(environment._is_helper))
+    """
+    assert run_python(source).stdout == "False True\n"
+
+
 def test_exit_does_not_wait_for_a_capture(tmp_path):
     source = """
         import sys, time

@@ -74,7 +74,7 @@ def test_workers_are_recorded_on_request_each_on_its_own_track(run_python):
         from torch.utils.data import DataLoader
 
         if __name__ == "__main__":
-            for method, wanted in (("fork", False), ("fork", True), ("spawn", True)):
+            for method, wanted in (("fork", False), ("fork", True), ("spawn", True), ("forkserver", True)):
                 loader = DataLoader(torch.ones(8, 2), 2, num_workers=2, multiprocessing_context=method)
                 with torch_ext.profile(with_workers=wanted) as prof:
                     assert len(list(loader)) == 4

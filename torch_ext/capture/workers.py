@@ -21,7 +21,7 @@ from .options import LEAST_MAX_BYTES, Options
 
 
 class Workers:
-    """Makes each worker that starts from now on record itself, whether forked or spawned."""
+    """Makes each worker that starts from now on record itself, by any of the start methods."""
 
     def __init__(self, options: Options) -> None:
         self._folder = tempfile.mkdtemp(prefix="torch_ext-workers-")

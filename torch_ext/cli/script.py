@@ -39,7 +39,9 @@ class Script:
         # The new __main__ stays for good: pickle and atexit handlers look there after the script's last line.
         self._replaced = sys.modules["__main__"]
         main = sys.modules["__main__"] = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if "__annotations__" in vars(self._replaced):  # Python 3.14 no longer starts a script with them
+            vars(main).update(__annotations__={})
         sys.argv[:] = ["-m" if self._is_module else self._target, *self._arguments]
         if self._source is None:
             name = self._target if self._is_module else "__main__"

@@ -66,6 +66,6 @@ def _is_helper() -> bool:
     if pid in ("", str(os.getpid())):
         return False
     is_worker = "--multiprocessing-fork" in sys.orig_argv or any(
-        argument.startswith("from multiprocessing.forkserver import") for argument in sys.orig_argv
+        "from multiprocessing.forkserver import" in argument for argument in sys.orig_argv
     )
     return is_worker or settings == f"{os.environ.get('LOCAL_RANK', '')}:{os.environ[_PORT]}"
