@@ -7,6 +7,7 @@
 
 #include <sstream>
 
+#include "emulator/dispatch/refusals.h"
 #include "emulator/runtime/events.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/host_memory.h"
@@ -105,8 +106,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::DeviceCapability capability;
     capability.capability_data.capability_bits = 0;
     for (const auto dtype : {Bool, Byte, Char, Short, Int, Long, UInt16, UInt32, UInt64, Half, BFloat16,
-                             Float, ComplexHalf, ComplexFloat}) {
-      capability.capability_data.capability_bits |= uint64_t{1} << static_cast<int>(dtype);
+                             Float, ComplexHalf, ComplexFloat, Float8_e4m3fn, Float8_e8m0fnu}) {
+      capability.capability_data.capability_bits |= uint64_t{has_metal_type(dtype)}
+                                                    << static_cast<int>(dtype);
     }
     return capability;
   }
