@@ -17,7 +17,7 @@ def test_after_the_job_closes_our_descriptors_its_own_files_are_left_alone(run_p
             files = [open(f"data{number}", "w+b", buffering=0) for number in range(16)]
             for _ in range(20_000):
                 x.t()
-        print(len(prof.events), *prof.metadata["notes"])
+        print(prof.events["name"].to_pylist().count("aten::t"), *prof.metadata["notes"])
         del prof
         gc.collect()
         print({(file.write(b"mine"), os.path.getsize(file.name)) for file in files})
