@@ -11,3 +11,5 @@ autosummary_filename_map = {"torch_ext.profile": "torch_ext.profile-capture"}
 napoleon_use_ivar = True
 html_show_copyright = False
 html_theme_options = {"page_width": "1150px"}
+# On a Mac's file system, the page of stream() would otherwise be the same file as that of Stream.
+autosummary_filename_map = {"torch_ext.mps.stream": "torch_ext.mps.stream_function"}
