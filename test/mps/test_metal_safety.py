@@ -88,6 +88,8 @@ NEXT = {
     "torch.accelerator": lambda wrong: torch.accelerator.synchronize(),
     "the mirror": lambda wrong: torch_ext.mps.synchronize(),
 }
+if releases.has_streams():
+    NEXT["a stream"] = lambda wrong: torch.mps.current_stream().synchronize()
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])

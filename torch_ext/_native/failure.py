@@ -16,8 +16,8 @@ def explain(library: recipe.Library, verb: str, output: str, log: Path) -> Runti
 
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text(output, encoding="utf-8")
-    first_error = re.search(r"(?:error|undefined symbol|[Ss]ymbol not found)\b:.*", output)
-    cause = first_error[0] if first_error else output.strip().rpartition("\n")[2]
+    found = re.search(r"(?:error|undefined symbol|[Ss]ymbol not found)\b:.*", output)
+    cause = found[0] if found else output.strip().rpartition("\n")[2]
     if releases.installed() > releases.NEWEST:
         advice = (
             f"This torch is newer than any that this torch_ext knows ({releases.known_range()}). "
@@ -30,7 +30,7 @@ def explain(library: recipe.Library, verb: str, output: str, log: Path) -> Runti
     return RuntimeError(
         f"torch_ext could not {verb} its {library.name} library for torch {torch.__version__} on Python "
         f"{python}, so {library.purpose} will not work.\n"
-        f"First error: {cause[:200]}\n"
+        f"Cause: {cause[:200]}\n"
         f"Full log: {log}\n"
         f"{advice}\n"
         f"These do not need that library: {'; '.join([*others, _READING])}."

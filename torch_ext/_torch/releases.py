@@ -7,9 +7,6 @@ from typing import Any
 OLDEST, NEWEST = (2, 13), (2, 16)
 FIRST_WITH_STREAMS = "2.15"
 
-# The calls through which Python waits for the whole device, by their names in torch._C.
-SYNCHRONIZE_CALLS = ("_mps_deviceSynchronize", "_accelerator_synchronizeDevice")
-
 
 def number(version: str) -> tuple[int, int]:
     """``(2, 16)`` for ``"2.16.0+cu130"``."""
@@ -31,6 +28,23 @@ def has_streams() -> bool:
     import torch
 
     return hasattr(torch.mps, "Stream")
+
+
+def stream_class() -> type:
+    import torch
+
+    return vars(torch.mps)["Stream"]
+
+
+def synchronize_calls() -> list[tuple[object, str]]:
+    """The owner and the name of each call through which Python waits for the device and gets its errors."""
+    import torch
+
+    calls: list[tuple[object, str]] = [
+        (torch._C, "_mps_deviceSynchronize"),
+        (torch._C, "_accelerator_synchronizeDevice"),
+    ]
+    return [*calls, (stream_class(), "synchronize")] if has_streams() else calls
 
 
 def ops_that_the_tracer_breaks() -> str:

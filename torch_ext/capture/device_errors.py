@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from .. import _native
 from .._torch import releases
 
@@ -27,11 +25,9 @@ def raised_by_synchronize() -> Iterator[None]:
 
         return call
 
-    originals = {name: getattr(torch._C, name) for name in releases.SYNCHRONIZE_CALLS}
-    try:
-        for name, original in originals.items():
-            setattr(torch._C, name, checked(original))
+    with contextlib.ExitStack() as undo:
+        for owner, name in releases.synchronize_calls():
+            original = getattr(owner, name)
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, checked(original))
         yield
-    finally:
-        for name, original in originals.items():
-            setattr(torch._C, name, original)

@@ -24,16 +24,12 @@ def _stock(name: str) -> Any:
 class _LikeStockStream(type):
     def __instancecheck__(cls, instance: object) -> bool:
         if cls is Stream and releases.has_streams():
-            return isinstance(instance, _stock_class())
+            return isinstance(instance, releases.stream_class())
         return super().__instancecheck__(instance)
 
     @property
     def __signature__(cls) -> inspect.Signature | None:
-        return inspect.signature(_stock_class()) if releases.has_streams() else None
-
-
-def _stock_class() -> type:
-    return vars(torch.mps)["Stream"]
+        return inspect.signature(releases.stream_class()) if releases.has_streams() else None
 
 
 class Stream(metaclass=_LikeStockStream):
