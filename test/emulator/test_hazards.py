@@ -217,3 +217,14 @@ def test_threads_that_take_turns_and_autograds_own_thread_do_not_warn():
 
     in_threads(work, work)
     assert totals == [1000] * 20
+
+
+def test_torchs_own_streams_work_on_every_release_and_switch_where_a_mac_does():
+    default, side = torch.accelerator.current_stream(), torch.Stream("mps")
+    x = torch.ones(2, device="mps")
+    side.wait_stream(default)
+    with side:
+        assert (torch.accelerator.current_stream() != default) == hasattr(torch.mps, "Stream")
+        y = x * 2
+    default.wait_stream(side)
+    assert torch.accelerator.current_stream() == default and y.tolist() == [2, 2]
