@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ._guest import warn_user
 from .analysis import findings, memory, ranks, views
 from .analysis.finding import Finding
 from .analysis.merging import add_totals, merge_findings
-from .analysis.units import format_bytes, format_time
 from .events import schema
-from .events.callbacks import warn_user
 from .events.columns import numbers, put, text
 from .events.metadata import Metadata
-from .events.nesting import nest
+from .events.units import format_bytes, format_time
 from .formats import folder, parquet
 from .formats.files import PathLike
+from .passes.nesting import nest
 from .report.text import printable
 from .result import Profile
 
@@ -87,7 +87,7 @@ def _part_of(path: str) -> _Part:
 def _merged(parts: list[_Part], notes: list[str]) -> Profile:
     # The same capture may be there twice, as a spool and saved, or inside a merged profile.
     captures: dict[object, _Part] = {}
-    for part in [part for part in parts if not ranks.hosts(part.metadata)] or parts:
+    for part in [part for part in parts if not part.metadata.hosts()] or parts:
         own = part.metadata
         key = (own.host, own.pid, own.rank, own.origin_unix_ns) if own.source == "torch_ext" else part.path
         if key not in captures or own.duration_ns > captures[key].metadata.duration_ns + _SAME_END_NS:
@@ -97,7 +97,7 @@ def _merged(parts: list[_Part], notes: list[str]) -> Profile:
         profile = parts[0].read()
         profile._metadata.notes += notes
         return profile
-    if ranks.hosts(parts[0].metadata):
+    if parts[0].metadata.hosts():
         raise ValueError(
             f"{parts[0].path} and {parts[1].path} each hold many ranks already: load one of them"
         )
@@ -197,7 +197,7 @@ class _Ranks(Profile):
         return dict(self._survey.peaks)
 
     def _summary(self) -> str:
-        survey, count = self._survey, len(ranks.hosts(self._metadata))
+        survey, count = self._survey, len(self._metadata.hosts())
         parts = [
             f"{survey.events:,} events from {count:,} rank{'s' * (count != 1)} "
             f"in {format_time(self._metadata.duration_ns)}"
@@ -214,7 +214,7 @@ class _Ranks(Profile):
         found = merge_findings(
             [(part.metadata.rank or 0, own.findings) for part, own in zip(self._parts, each, strict=True)]
         )
-        found += ranks.stragglers(times, ranks.hosts(self._metadata))
+        found += ranks.stragglers(times, self._metadata.hosts())
         devices = dict.fromkeys(device for own in each for device in own.peaks)
         return _Survey(
             sum(own.events for own in each),

@@ -7,14 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from ._guest import warn_user
 from .analysis import findings, memory, views
 from .analysis.finding import Finding
-from .events import pipeline
-from .events.callbacks import Callback, run_callbacks, warn_user
 from .events.metadata import Metadata
-from .events.nesting import nest
 from .formats import chrome, stacks
 from .formats.files import PathLike, atomic_write
+from .passes import pipeline
+from .passes.callbacks import Callback, run_callbacks
+from .passes.nesting import nest
 from .report import text
 
 

@@ -1,5 +1,5 @@
 // Nests a capture's spans after the stop. It is one pass as a loop, and twenty times slower as operations on
-// columns. torch_ext/events/nesting.py has the twin that needs no compiler.
+// columns. torch_ext/passes/nesting.py has the twin that needs no compiler.
 
 #include "probes/python.h"
 

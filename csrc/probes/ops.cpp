@@ -26,6 +26,18 @@ thread_local struct {
   bool wait, only_allocates;
 } device_op{};
 
+// An optimizer step carries the number of its training step, so that the numbers outlive a ring that
+// overflows. Several with no backward between them share a number, as in torch_ext/passes/steps.py.
+enum class Backward : uint8_t { kNever, kSinceLastStep, kBeforeLastStep };
+std::atomic<Backward> last_backward;
+std::atomic<uint32_t> training_steps;
+
+uint32_t number_optimizer_step() {
+  if (last_backward == Backward::kBeforeLastStep) return training_steps - 1;
+  if (last_backward == Backward::kSinceLastStep) last_backward = Backward::kBeforeLastStep;
+  return training_steps++;
+}
+
 Token token_of(const at::RecordFunction& op) {
   return reinterpret_cast<uintptr_t>(&op);
 }
@@ -51,9 +63,11 @@ Token token_of(const at::RecordFunction& op) {
   record.name = writer.names().intern(name, is_users ? Priority::kLow : Priority::kHigh);
   if (is_users) {
     record.tag = kAnnotation;
+    if (name.starts_with("Optimizer.step#")) record.number = number_optimizer_step();
   } else if (op.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     record.tag = kBackwardNode;
     record.stack = op.forwardThreadId();
+    last_backward.store(Backward::kSinceLastStep, std::memory_order_relaxed);
   } else if (op.isAsync()) {
     record.tag = kAsyncOp;
   } else if (name.starts_with("aten::") && !inputs::has_settings(name) &&
@@ -170,6 +184,8 @@ uint64_t system_thread_id() {
 
 void install_op_probe(const Probes& probes) {
   settings = probes;
+  last_backward = Backward::kNever;
+  training_steps = 0;
   const bool needs_inputs = probes.ops && (probes.shapes || probes.device);
   const bool watches_device = probes.device && (probes.wait_until_completed || probes.memory);
   at::RecordFunctionCallback callback(needs_inputs || probes.stacks ? on_begin_with_options : on_begin,

@@ -6,7 +6,7 @@ import torch
 from support import rows, totals, values
 
 import torch_ext
-from torch_ext.events.attribution import users_frame
+from torch_ext.passes.attribution import users_frame
 
 
 def test_shapes_and_dtypes_with_lists_of_tensors():

@@ -12,7 +12,18 @@ import torch_ext
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs" / "source"
 # docs/source/torch_ext.rst tells users that these are not public. Any other module is.
-INTERNAL = {"analysis", "capture", "cli", "emulator", "events", "formats", "remote", "report", "result"}
+INTERNAL = {
+    "analysis",
+    "capture",
+    "cli",
+    "emulator",
+    "events",
+    "formats",
+    "passes",
+    "remote",
+    "report",
+    "result",
+}
 
 
 def public_modules(package=torch_ext):

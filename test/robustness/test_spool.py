@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import ALL_OPTIONS, assert_well_nested, rows, trainer, values
 
 import torch_ext
-from torch_ext.events import raw
 from torch_ext.formats import parquet
+from torch_ext.formats.spool import raw
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

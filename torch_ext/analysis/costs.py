@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import group, numbers, text
+from ..events.steps import step_of_rows
 from .memory import peaks
 from .modules import lineage
-from .steps import step_of_rows
 
 _MOST_STEPS = 256  # of a longer profile, a sample
 _STRETCHES = 16  # with no steps, a cell's calls are cut into this many samples

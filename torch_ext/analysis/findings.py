@@ -10,11 +10,11 @@ import pyarrow as pa
 from .._torch.graph_ops import graph_ops
 from ..events.columns import Text, group, has_any, look_up, numbers, sum_by, text
 from ..events.metadata import Metadata
-from ..events.nesting import inside, nearest
+from ..events.steps import step_of_rows
+from ..events.tree import inside, nearest
+from ..events.units import format_bytes, format_time
 from .finding import Finding
 from .memory import histories, live_after
-from .steps import step_of_rows
-from .units import format_bytes, format_time
 
 _REPEATS = 8  # from this many on, something happens in a loop
 _SHAPES_OF_ONE_CALL = 10

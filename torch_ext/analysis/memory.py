@@ -1,11 +1,10 @@
 """Peaks of memory, and what was live at a moment."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import group, has_any, numbers, present, sum_by, text
+from ..events.columns import group, numbers, present, sum_by, text
+from ..events.memory import histories
 
 _LIVE = pa.schema(
     [
@@ -14,19 +13,6 @@ _LIVE = pa.schema(
         *((name, pa.int64()) for name in ("blocks", "bytes")),
     ]
 )
-
-
-def histories(events: pa.Table) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """For each device of each rank: its name, its memory rows, and the bytes allocated after each."""
-    if not has_any(events, "bytes"):
-        return
-    rows = np.flatnonzero(text(events, "kind").among("memory") & present(events, "bytes"))
-    device, size = text(events, "device"), numbers(events, "bytes")
-    known, total = present(events, "allocated_bytes"), numbers(events, "allocated_bytes")
-    groups, examples = group(numbers(events, "rank")[rows], device.codes[rows])
-    for number, example in enumerate(rows[examples]):
-        own = rows[groups == number]
-        yield device.at(example) or "cpu", own, total[own] if known[own].all() else np.cumsum(size[own])
 
 
 def peaks(events: pa.Table) -> dict[str, int]:

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from ..events.columns import numbers, text
 from ..events.metadata import Metadata
-from ..events.nesting import nearest
+from ..events.tree import nearest
+from ..events.units import format_time
 from .finding import Finding
-from .units import format_time
 
 # A backend's span lasts until the collective is complete. c10d's own ops start one, or wait for one.
 _BACKEND = re.compile(r"(gloo|nccl|xccl|mpi|ucc):(?!:)")
@@ -43,17 +43,7 @@ def by_rank(events: pa.Table) -> pa.Table:
 
 def find_stragglers(events: pa.Table, metadata: Metadata) -> list[Finding]:
     rank = numbers(events, "rank")
-    return stragglers(list(rank_times(events)), hosts(metadata)) if (rank != rank[:1]).any() else []
-
-
-def hosts(metadata: Metadata) -> dict[int, str]:
-    """The host of each rank of a merged profile."""
-    processes = metadata.extra.get("ranks")
-    return {
-        process["rank"]: str(process.get("host", ""))
-        for process in (processes if isinstance(processes, list) else ())
-        if isinstance(process, dict) and isinstance(process.get("rank"), int)
-    }
+    return stragglers(list(rank_times(events)), metadata.hosts()) if (rank != rank[:1]).any() else []
 
 
 def added(times: Iterable[RankTimes]) -> list[RankTimes]:

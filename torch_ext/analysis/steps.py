@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import numbers, sum_by, text
-from ..events.steps import PHASES
+from ..events.steps import PHASES, step_of_rows
 
 
 def by_step(events: pa.Table) -> pa.Table:
@@ -24,16 +24,3 @@ def by_step(events: pa.Table) -> pa.Table:
         spent = np.minimum(sum_by(owner[rows], numbers(events, "self_ns")[rows], len(steps)), left)
         columns[f"{name}_ns"], left = spent, left - spent
     return pa.table(columns | {"other_ns": left, "start_ns": start[steps]})
-
-
-def step_of_rows(events: pa.Table, steps: np.ndarray) -> np.ndarray:
-    """For each row, the place in ``steps`` of the step in which it started, or -1. Numbers may repeat."""
-    start, rank = numbers(events, "start_ns"), numbers(events, "rank")
-    end = np.append(start[steps] + numbers(events, "duration_ns")[steps], np.iinfo(np.int64).min)
-    owner = np.full(len(events), -1, np.int32)
-    for number in np.unique(rank[steps]):
-        own = np.flatnonzero(rank[steps] == number)
-        lengths = np.diff(np.searchsorted(start, start[steps[own]]), prepend=0, append=len(start))
-        np.copyto(owner, np.repeat(np.append(-1, own).astype(np.int32), lengths), where=rank == number)
-    owner[start >= end[owner]] = -1
-    return owner

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import Text, group, has_any, numbers, present, sum_by, text
-from ..events.nesting import inside
+from ..events.tree import inside
 
 
 def by_op(events: pa.Table) -> pa.Table:

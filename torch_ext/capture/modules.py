@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from ..events import schema
 from ..events.columns import put, text
-from ..events.raw import Raw
+from ..formats.spool.raw import Raw
 from .compilation import never_compiled
 
 

@@ -11,10 +11,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerAction
 
-from ..events.callbacks import Callback, checked_callbacks, warn_user
+from .._guest import warn_user
 from ..events.columns import numbers, put, text
-from ..events.raw import why_spool_stopped
 from ..formats.files import PathLike
+from ..formats.spool.raw import why_spool_stopped
+from ..passes.callbacks import Callback, checked_callbacks
 from ..result import Profile
 from .compilation import never_compiled
 from .options import DEFAULT_MAX_BYTES, Options
@@ -97,6 +98,7 @@ class profile(Profile):
         with self._lock:
             if self._unread is not None:
                 decoded = list(self._unread.stop())
+                self._unread.abandon()
                 self._finish(decoded.pop(0), decoded.pop(), lazily=True)
                 self._unread = None
             if name in vars(self):
@@ -243,6 +245,7 @@ class profile(Profile):
         assert self._recording is not None
         recording = self._recording
         rows, metadata = recording.stop()
+        recording.abandon()
         self._recording = None
         if len(rows) == 0 and not keep_if_idle:  # the job ended just as its schedule began another stretch
             return

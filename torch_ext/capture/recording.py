@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _native
-from ..events import nesting
-from ..events.callbacks import warn_user
-from ..events.decode import decode
+from .._guest import warn_user
 from ..events.metadata import Metadata
-from ..events.raw import Raw
 from ..formats import spool
+from ..formats.spool.decode import decode
+from ..formats.spool.raw import Raw
+from ..passes import nesting
 from . import annotations, identity
 from .compilation import CompilationSpans
 from .modules import ModulePaths
@@ -151,12 +151,11 @@ class Recording:
                 identity.describe_process(self._process)
 
     def stop(self) -> tuple[pa.Table, Metadata]:
+        """Halts, and decodes what was recorded. It can be asked again until :meth:`abandon`."""
         self.halt()
         if self._memory is None:
             raise BusyError("This capture was ended by another.")
-        result = self._read(self._memory)
-        self.abandon()
-        return result
+        return self._read(self._memory)
 
     def snapshot(self) -> tuple[pa.Table, Metadata]:
         with _lock:

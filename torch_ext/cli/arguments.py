@@ -2,10 +2,10 @@
 
 import argparse
 import math
-import re
 from typing import Any
 
 from .. import __version__
+from ..events.units import parse_bytes
 
 VIEWS = ("op", "module", "shape", "line", "step", "memory", "device", "rank")
 FORMATS = ("chrome", "xspace", "stacks", "parquet", "html")
@@ -210,10 +210,9 @@ def _count(text: str) -> int:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.upper())
-    if not match:
+    if (size := parse_bytes(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 2G")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+    return max(size, 1 << 20) if size >= 10**6 else size  # 1MB is taken for the least that a capture needs
 
 
 def _percentage(text: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..analysis.costs import Cost, Costs, has_steps, measure
 from ..analysis.diff import Regression, drift, regressions
-from ..analysis.units import format_bytes, format_time
+from ..events.units import format_bytes, format_time
 from ..report import text
 from ..report.overview import shortened
 from .files import open_profile

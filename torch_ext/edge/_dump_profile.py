@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..analysis.units import format_time
-from ..events.callbacks import Callback, checked_callbacks
 from ..events.columns import Text, group, nullable, sum_by
 from ..events.metadata import Metadata
 from ..events.steps import step_name
+from ..events.units import format_time
+from ..passes.callbacks import Callback, checked_callbacks
 from ..result import Profile
 from ._etdump import CONTROL, DELEGATE, INNER, KERNEL, LOAD, OTHER, RUN, Dump, read_dump
 from ._etrecord import Method, Node, read_record

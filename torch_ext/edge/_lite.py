@@ -9,9 +9,10 @@ from types import TracebackType
 from typing import Any
 
 from .. import _native
-from ..events.callbacks import Callback, checked_callbacks, warn_user
+from .._guest import warn_user
 from ..events.metadata import Metadata
 from ..formats.files import PathLike
+from ..passes.callbacks import Callback, checked_callbacks
 from ..result import Profile
 from ._lite_rows import Capture, restore_flops
 

@@ -6,10 +6,11 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from ..events import pipeline, schema
+from ..events import schema
 from ..events.columns import Text, group, nullable, numbers, put, sum_by
-from ..events.flops import count_flops
 from ..events.steps import step_name
+from ..passes import pipeline
+from ..passes.flops import count_flops
 
 # These two mirror csrc/edge/session.h.
 _OP, _INNER_OP, _BACKEND, _ANNOTATION, _MEMORY, _OUT_OF_MEMORY = range(6)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..events.callbacks import Callback, checked_callbacks
 from ..events.metadata import Metadata
 from ..formats.files import PathLike
+from ..passes.callbacks import Callback, checked_callbacks
 from ..result import Profile
 from ._dump_profile import profile_of
 from ._etdump import RUN, TRACER_REMEDY, read_dump

@@ -4,13 +4,10 @@ import operator
 import os
 import re
 
+from ..events.units import parse_bytes
+
 DEFAULT_MACOS_VERSION = (15, 6)
 _OLDEST_MACOS = 14
-_UNITS = {"": 1, "b": 1} | {
-    f"{letter}{suffix}": base**power
-    for power, letter in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
 
 
 def is_requested() -> bool:
@@ -24,10 +21,8 @@ def default_memory() -> int:
 
 def parse_memory(memory: object) -> int:
     if isinstance(memory, str):
-        match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]*)\s*", memory.lower())
-        if not match or match[2] not in _UNITS:
+        if (size := parse_bytes(memory)) is None:
             raise ValueError(f"memory must be a size such as '8GiB' or '500MB', not {memory!r}")
-        size = int(float(match[1]) * _UNITS[match[2]])
     elif isinstance(memory, float) and memory.is_integer():
         size = int(memory)
     elif isinstance(memory, bool) or not hasattr(memory, "__index__"):

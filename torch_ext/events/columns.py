@@ -1,7 +1,8 @@
 """Moves columns between a conformed table and NumPy. Text is handled once per distinct value."""
 
+import json
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -146,6 +147,13 @@ def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return combined, examples
 
 
+def ordinals(keys: np.ndarray) -> np.ndarray:
+    """For each row, the number of earlier rows that have its key."""
+    order, found = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int64)
+    found[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return found
+
+
 def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     """Exact integer sums, which ``np.bincount`` would round."""
     sums = np.zeros(count, np.int64)
@@ -180,3 +188,14 @@ def _to_numpy(array: pa.Array, null: int) -> np.ndarray:
     else:
         values = np.frombuffer(memoryview(data).toreadonly(), dtype, size, offset * dtype.itemsize)
     return np.where(_valid(array), values, dtype.type(null)) if nulls else values
+
+
+def tensors_of(shapes: str | None, dtypes: str | None) -> list[tuple[str, Any]]:
+    """The dtype and the shape of each tensor among an op's arguments, those in lists included."""
+
+    def flatten(shape: Any, dtype: Any) -> list[tuple[str, Any]]:
+        if isinstance(dtype, list):
+            return [tensor for pair in zip(shape, dtype, strict=False) for tensor in flatten(*pair)]
+        return [(str(dtype), shape)] if dtype else []
+
+    return flatten(json.loads(shapes or "[]"), json.loads(dtypes or "[]"))

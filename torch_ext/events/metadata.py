@@ -28,6 +28,16 @@ class Metadata:
             return list(self.notes)
         return [f"{self.dropped:,} events were dropped at a limit, and are in no total.", *self.notes]
 
+    def processes(self) -> list[dict[str, Any]]:
+        """The captures that a merged profile was made of, each with its rank and host."""
+        listed = self.extra.get("ranks")
+        listed = listed if isinstance(listed, list) else []
+        return [own for own in listed if isinstance(own, dict) and isinstance(own.get("rank"), int)]
+
+    def hosts(self) -> dict[int, str]:
+        """The host of each rank of a merged profile."""
+        return {own["rank"]: str(own.get("host", "")) for own in self.processes()}
+
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

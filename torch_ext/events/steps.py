@@ -1,161 +1,34 @@
-"""Finds the steps of a job, and which step and phase each event belongs to."""
+"""The names of steps and phases, and which step each event is in."""
 
 import numpy as np
 import pyarrow as pa
 
-from . import schema
-from .columns import Text, look_up, nullable, numbers, present, put, text
-from .nesting import nearest
+from .columns import numbers
 
 PHASES = ("data", "forward", "backward", "optimizer")
+# How torch's own events begin.
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
-_OPTIMIZER_STEP = "Optimizer.step#"
-_PHASE_BY_PREFIX = {
-    BACKWARD_PREFIX: "backward",
-    _OPTIMIZER_STEP: "optimizer",
-    "Optimizer.zero_grad#": "optimizer",
-    "enumerate(DataLoader)": "data",
-}
-_BEGIN_A_PHASE = tuple(_PHASE_BY_PREFIX)
+OPTIMIZER_PREFIX = "Optimizer.step#"
+LOADER_PREFIX = "enumerate(DataLoader)"
 
 
 def step_name(number: int) -> str:
     return f"ProfilerStep#{number}"
 
 
-def add_step_spans(events: pa.Table) -> pa.Table:
-    """Turns step marks, or else the optimizer's steps, into spans. For one rank's conformed table.
-
-    A mark is an instant of kind ``step``, which ends the step that its ``step`` column numbers.
-    """
-    kind = text(events, "kind")
-    start, thread = numbers(events, "start_ns"), numbers(events, "thread")
-    is_step = kind.among("step")
-    is_mark = is_step & numbers(events, "instant") if is_step.any() else is_step
-    has_spans = (is_step & ~is_mark).any()
-    if is_mark.any():
-        ends = np.flatnonzero(is_mark)
-        ends = ends[np.argsort(start[ends], kind="stable")]
-        number = numbers(events, "step")[ends]
-    else:
-        ends = np.zeros(0, int) if has_spans else _optimizer_steps(events)
-        number = np.arange(len(ends))
-    if len(ends) == 0:
-        return events
-    if has_spans:  # explicit spans say more than marks
-        return schema.take(events, np.flatnonzero(~is_mark))
-    owner = int(thread[ends[0]])
-    begin, end = _fit(events, owner, start[ends] + numbers(events, "duration_ns")[ends])
-    spans: dict[str, np.ndarray | list[str]] = {
-        "kind": ["step"] * len(end),
-        "name": [step_name(n) for n in number.tolist()],
-        "start_ns": begin,
-        "duration_ns": end - begin,
-        "thread": np.full(len(end), owner, np.int64),
-    }
-    # An unused column takes no memory, so it is left so where it can be. assign_steps counts from 0 itself.
-    if (rank := numbers(events, "rank")[ends]).any():
-        spans["rank"] = rank
-    if is_mark.any():
-        spans["step"] = number
-    # Where the rows are in order already, these places keep them so, and spare nesting a sort.
-    places = np.maximum.accumulate(np.searchsorted(start, begin))
-    return schema.splice(events, spans, places, removed=np.flatnonzero(is_mark))
-
-
-def _optimizer_steps(events: pa.Table) -> np.ndarray:
-    """The optimizer steps that end an iteration: with nothing else done since one, a second adds none."""
-    name, start = text(events, "name"), numbers(events, "start_ns")
-    rows = np.flatnonzero(name.starting(_OPTIMIZER_STEP))
-    if len(rows) == 0:
-        return rows
-    end = start[rows] + numbers(events, "duration_ns")[rows]
-    thread = numbers(events, "thread")[rows]
-    chosen = (thread == thread[np.argmin(end)]) & ~numbers(events, "unfinished")[rows]
-    order = np.argsort(end[chosen], kind="stable")
-    rows, end = rows[chosen][order], end[chosen][order]
-    backward = np.sort(start[name.starting(BACKWARD_PREFIX)])
-    if len(backward) == 0:
-        return rows
-    return rows[np.diff(np.searchsorted(backward, end), append=-1) != 0]
-
-
-def _fit(events: pa.Table, owner: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Steps from one bound to the next, adjusted to nest with the annotations and modules on their thread."""
-    start = numbers(events, "start_ns")
-    rows = np.flatnonzero(text(events, "kind").among("annotation", "module"))
-    rows = rows[numbers(events, "thread")[rows] == owner]
-    opens, closes = start[rows], start[rows] + numbers(events, "duration_ns")[rows]
-    first, past = np.searchsorted(bounds, opens, "right"), np.searchsorted(bounds, closes, "right")
-    end = bounds.copy()
-    one = past - first == 1  # a span around one bound belongs to that step
-    np.maximum.at(end, first[one], closes[one])
-    begin = np.concatenate([[start.min()], end])
-    many = past - first > 1  # a span around several, such as an epoch, holds those steps
-    np.maximum.at(begin, first[many], opens[many])
-    np.maximum.at(begin, past[many], closes[many])
-    return np.minimum(begin[:-1], end), end
-
-
-def assign_steps(events: pa.Table) -> pa.Table:
-    """Gives each event, on any thread, the step of its rank in which it started."""
-    is_step = text(events, "kind").among("step")
-    if not is_step.any():
-        return events
-    columns = (
-        is_step,
-        *(numbers(events, name) for name in ("start_ns", "duration_ns", "step")),
-        present(events, "step"),
-    )
-    rank = numbers(events, "rank")
-    if rank.min() == rank.max():
-        return put(events, step=nullable(*_steps_of_one_rank(*columns)))
-    step, within = np.zeros(len(events), np.int64), np.zeros(len(events), bool)
-    order = np.argsort(rank, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(rank[order])) + 1):
-        if is_step[rows].any():
-            step[rows], within[rows] = _steps_of_one_rank(*(column[rows] for column in columns))
-    return put(events, step=nullable(step, within))
-
-
-def _steps_of_one_rank(
-    is_step: np.ndarray, start: np.ndarray, duration: np.ndarray, stated: np.ndarray, is_stated: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's step, and whether it is in one."""
-    steps = np.flatnonzero(is_step)
-    number = np.where(is_stated[steps], stated[steps], np.arange(len(steps)))
-    first = np.searchsorted(start, start[steps])
-    until = np.append(first[1:], len(start))
-    past = np.minimum(np.searchsorted(start, start[steps] + duration[steps]), until)
-    # Runs of rows alternate: outside any step, inside one.
-    lengths = np.diff(np.column_stack([first, past]).ravel(), prepend=0, append=len(start))
-    step = np.repeat(np.append(np.repeat(number, 2), 0), lengths)
-    within = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
-    step[steps], within[steps] = number, True
-    return step, within
-
-
-def assign_phases(events: pa.Table) -> pa.Table:
-    """Sorts events into data loading, forward, backward and optimizer."""
-    name, parent = text(events, "name"), numbers(events, "parent", -1)
-    phases = [_phase_begun_by(value) if value.startswith(_BEGIN_A_PHASE) else -1 for value in name.values]
-    begun = look_up(np.array([*phases, -1], np.int8), name.codes)
-    forward = text(events, "kind").among("module") | text(events, "phase").among("forward")
-    # Phases are settled among the few rows that can begin one. The others follow the nearest of those.
-    markers = np.flatnonzero((begun >= 0) | forward)
-    holder = nearest(parent, (begun >= 0) | forward)
-    above = np.where(parent[markers] >= 0, holder[parent[markers]], -1)
-    above = np.where(above >= 0, np.searchsorted(markers, above), -1)
-    opener = nearest(above, begun[markers] >= 0)
-    phase = np.append(begun[markers], -1)[opener]
-    # Modules that run for a loader or again in backward stay there; those in an optimizer's closure do not.
-    free = (phase < 0) | (phase == PHASES.index("optimizer"))
-    phase[free & (nearest(above, forward[markers]) > opener)] = PHASES.index("forward")
-    begun[markers] = phase
-    return put(
-        events, phase=Text(look_up(np.append(begun, np.int8(-1)), holder).astype(np.int32), list(PHASES))
-    )
-
-
-def _phase_begun_by(name: str) -> int:
-    return next(PHASES.index(phase) for prefix, phase in _PHASE_BY_PREFIX.items() if name.startswith(prefix))
+def step_of_rows(events: pa.Table, steps: np.ndarray) -> np.ndarray:
+    """For each row, the place in ``steps`` of the step of its rank in which it started, or -1."""
+    start, duration, rank = (numbers(events, name) for name in ("start_ns", "duration_ns", "rank"))
+    owner = np.full(len(events), -1, np.int32)
+    for number in np.unique(rank[steps]):
+        own = np.flatnonzero(rank[steps] == number)
+        first = np.searchsorted(start, start[steps[own]])
+        past = np.searchsorted(start, start[steps[own]] + duration[steps[own]])
+        past = np.minimum(past, np.append(first[1:], len(start)))
+        # The rows are in order of start, so they form runs that alternate: outside any step, inside one.
+        lengths = np.diff(np.column_stack([first, past]).ravel(), prepend=0, append=len(start))
+        places = np.full(len(lengths), -1, np.int32)
+        places[1::2] = own
+        np.copyto(owner, np.repeat(places, lengths), where=rank == number)
+    owner[steps] = np.arange(len(steps))
+    return owner

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..analysis.memory import histories
 from ..events import schema
 from ..events.columns import Text, group, has_any, numbers, put, text
+from ..events.memory import histories
 from ..events.metadata import Metadata
-from ..events.nesting import tracks
+from ..events.tree import tracks
 from .files import PathLike, atomic_write
 from .json_columns import Piece, constant, encoded, field, joined, looked_up, microseconds
 

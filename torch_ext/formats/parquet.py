@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from ..events import schema
 from ..events.columns import numbers
 from ..events.metadata import Metadata
-from ..events.nesting import nest
+from ..passes.nesting import nest
 from .files import PathLike
 
 FORMAT_VERSION = 1

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from .. import emulator
+from .._guest import warn_user
 from .._torch import releases
-from ..events.callbacks import warn_user
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from .. import emulator
+from .._guest import warn_user
 from ..capture import device_errors
 from ..capture import profiler as capture
 from ..capture.recording import BusyError, is_busy
-from ..events.callbacks import warn_user
 from ..result import Profile
 from . import _signposts
 from ._metal import require_metal

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..analysis.units import format_time
 from ..events.steps import PHASES
+from ..events.units import format_time
 
 if TYPE_CHECKING:
     from ..result import Profile

@@ -12,10 +12,9 @@ from rich.cells import cell_len
 
 from ..analysis.finding import Finding
 from ..analysis.memory import peaks
-from ..analysis.units import format_bytes, format_flops, format_time
-from ..events.columns import numbers, put, text
+from ..events.columns import numbers, put, tensors_of, text
 from ..events.metadata import Metadata
-from ..events.signposts import tensors_of
+from ..events.units import format_bytes, format_flops, format_time
 
 _WIDEST_LABEL = 72
 _WIDEST_PROSE = 100

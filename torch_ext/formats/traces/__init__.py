@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 import pyarrow as pa
 
-from ...events.callbacks import warn_user
+from ..._guest import warn_user
 from ...events.metadata import Metadata
 from ..files import PathLike
 from .gather import Gathered

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ...events import schema
 from ...events.columns import Text, numbers, put, text
-from ...events.nesting import nest
+from ...passes.nesting import nest
 from .gather import numbering
 
 FRAME = "frame"  # the kind of such a span until it is resolved

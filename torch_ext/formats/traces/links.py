@@ -3,9 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from ...events.attribution import charge_backward
 from ...events.columns import Text, group, has_any, numbers, put, text
-from ...events.nesting import nearest, nest
+from ...events.tree import nearest
+from ...passes.attribution import charge_backward
+from ...passes.nesting import nest
 
 NONE = np.iinfo(np.int64).min  # an identifier that an event lacks
 _MOST_FORWARD_THREADS = 64

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from ...analysis.ranks import hosts
-from ...events import schema
 from ...events.columns import numbers
 from ...events.metadata import Metadata
-from ...events.nesting import nest
+from ...events.tree import take_with_parents
 from ..files import PathLike
 from ..logdir import XSPACE_SUFFIX, Logdir, process_name
 from .space import encode_xspace
@@ -36,7 +34,7 @@ def _ranks(events: pa.Table, metadata: Metadata) -> Iterator[tuple[pa.Table, Met
     if len(rank) == 0 or rank.min() == rank.max():
         yield events, metadata
         return
-    host_of = hosts(metadata)
+    host_of = metadata.hosts()
     for number in np.unique(rank).tolist():
         own = dataclasses.replace(metadata, rank=number, host=host_of.get(number, metadata.host))
-        yield nest(schema.take(events, np.flatnonzero(rank == number))), own
+        yield take_with_parents(events, np.flatnonzero(rank == number)), own

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...analysis.memory import histories
 from ...events import schema
 from ...events.columns import group, has_any, numbers, present, text
+from ...events.memory import histories
 from ...events.metadata import Metadata
+from ...events.steps import step_of_rows
 from . import names, wire
 from .plane import Plane
 from .wire import Chunk, Piece, Rows
@@ -65,13 +66,7 @@ class _Space:
         partial = numbers(self._events, "unfinished") | numbers(self._events, "cut")
         self._steps = steps = np.flatnonzero(self._kind.among("step") & ~partial)
         self._numbers = numbers(self._events, "step")[steps]
-        first = np.searchsorted(self._start, self._start[steps])
-        past = np.searchsorted(self._start, self._start[steps] + self._duration[steps])
-        bounds = np.column_stack([first, np.minimum(past, np.append(first[1:], len(self._start)))])
-        places = np.full(2 * len(steps) + 1, -1, np.int32)
-        places[1::2] = np.arange(len(steps))
-        self._step_of = np.repeat(places, np.diff(bounds.ravel(), prepend=0, append=len(self._start)))
-        self._step_of[steps] = np.arange(len(steps))
+        self._step_of = step_of_rows(self._events, steps)
 
     def planes(self) -> list[Plane]:
         on_device = self._kind.among("device")

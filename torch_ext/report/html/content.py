@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...analysis import memory
-from ...events.columns import numbers
+from ...events.columns import numbers, ordinals
 from ...events.metadata import Metadata
 from ..overview import STEP_PARTS, Overview, shortened
 from ..text import printable
@@ -83,9 +83,7 @@ def _steps(steps: pa.Table) -> dict[str, Any] | None:
     if len(steps) == 0:
         return None
     rank, number = steps["rank"].to_numpy(), steps["step"].to_numpy()
-    order = np.argsort(rank, kind="stable")
-    place = np.empty(len(steps), np.int64)  # among the steps of its rank
-    place[order] = np.arange(len(steps)) - np.searchsorted(rank[order], rank[order])
+    place = ordinals(rank)
     width = int(place.max()) // _MOST_BARS + 1
     bar = place // width
     count, total = np.bincount(bar), steps["total_ns"].to_numpy()

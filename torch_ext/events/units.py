@@ -1,5 +1,6 @@
-"""Quantities as people read them."""
+"""Quantities as people read and write them."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -13,6 +14,14 @@ def format_bytes(count: float) -> str:
 
 def format_flops(count: float) -> str:
     return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def parse_bytes(size: str) -> int | None:
+    """None for what is no size. ``500MB`` is in powers of 1000; ``500MiB`` and ``500M`` in powers of 1024."""
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", size.lower())
+    if match is None:
+        return None
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " "))
 
 
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:

@@ -8,10 +8,10 @@ import uuid
 
 import pyarrow as pa
 
-from ..events import raw
-from ..events.decode import decode
-from ..events.metadata import Metadata
-from .files import PathLike
+from ...events.metadata import Metadata
+from ..files import PathLike
+from . import raw
+from .decode import decode
 
 MAGIC = raw.MAGIC
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .columns import group, nullable, numbers, present, put, text
-from .nesting import inside, nearest
+from ..events.columns import group, nullable, numbers, present, put, text
+from ..events.tree import inside, nearest
 
 Shape = list[int]
 # A formula takes the shape of each argument, and the values of the integer and boolean ones by position.

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from . import schema
+from ..events import schema
+from ..events.metadata import Metadata
 from .attribution import charge_backward, charge_memory, find_lines, inherit_modules
 from .callbacks import Callback
 from .flops import count_flops
-from .metadata import Metadata
 from .nesting import nest
 from .signposts import follow_ops
 from .steps import add_step_spans, assign_phases, assign_steps

@@ -1,12 +1,10 @@
 """Runs post-processing callbacks, ours and the user's alike."""
 
-import sys
-import warnings
 from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 
-from . import schema
+from ..events import schema
 from .nesting import nest
 
 Callback = Callable[[pa.Table], pa.Table]
@@ -42,17 +40,6 @@ def run_callbacks(events: pa.Table, callbacks: Iterable[Callback]) -> tuple[pa.T
             name = getattr(callback, "__qualname__", None) or repr(callback)
             failures.append(f"The post_process callback {name} was skipped: {type(error).__name__}: {error}")
     return events, failures
-
-
-def warn_user(message: str, category: type[Warning] = RuntimeWarning) -> None:
-    """Warns at the first line that is outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "torch_ext",
-        "contextlib",
-    ):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def _same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:

@@ -1,16 +1,14 @@
 """Gives each mps op a row on the device's track, labelled as torch labels its signposts."""
 
-import json
 import string
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from . import schema
-from .columns import Text, group, has_any, numbers, present, put, text
-from .metadata import Metadata
+from ..events import schema
+from ..events.columns import Text, group, has_any, numbers, ordinals, present, put, tensors_of, text
+from ..events.metadata import Metadata
 
 _SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
 
@@ -62,13 +60,8 @@ def _labels(ops: pa.Table) -> pa.Array:
         f"{':'.join([str(name.at(row)), *_tensors(shapes.at(row), dtypes.at(row))])} (id=G{number + 1}, run="
         for number, row in enumerate(examples)
     ]
-    counts = np.bincount(groups)
-    run = np.empty(len(ops), np.int64)
-    run[np.argsort(groups, kind="stable")] = (
-        np.arange(len(ops)) - np.repeat(np.cumsum(counts) - counts, counts) + 1
-    )
     return pc.binary_join_element_wise(
-        pa.array(prefixes).take(groups), pa.array(run).cast(pa.string()), ")", ""
+        pa.array(prefixes).take(groups), pa.array(ordinals(groups) + 1).cast(pa.string()), ")", ""
     )
 
 
@@ -77,14 +70,3 @@ def _tensors(shapes: str | None, dtypes: str | None) -> list[str]:
         return _SHORT_DTYPES.get(dtype) or dtype[0] + dtype.lstrip(string.ascii_lowercase)
 
     return [f"{short(dtype)}[{','.join(map(str, shape))}]" for dtype, shape in tensors_of(shapes, dtypes)]
-
-
-def tensors_of(shapes: str | None, dtypes: str | None) -> list[tuple[str, Any]]:
-    """The dtype and the shape of each tensor among an op's arguments, those in lists included."""
-
-    def flatten(shape: Any, dtype: Any) -> list[tuple[str, Any]]:
-        if isinstance(dtype, list):
-            return [tensor for pair in zip(shape, dtype, strict=False) for tensor in flatten(*pair)]
-        return [(str(dtype), shape)] if dtype else []
-
-    return flatten(json.loads(shapes or "[]"), json.loads(dtypes or "[]"))

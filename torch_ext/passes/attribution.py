@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from . import schema
-from .columns import Text, has_any, look_up, numbers, present, put, text
-from .nesting import nearest
-from .steps import BACKWARD_PREFIX
+from ..events import schema
+from ..events.columns import Text, has_any, look_up, numbers, present, put, text
+from ..events.steps import BACKWARD_PREFIX
+from ..events.tree import nearest
 
 _LIBRARY_FRAME = re.compile(
     r"/(site|dist)-packages/|/lib/python\d|^<frozen |^<built-in|^(torch|nn\.Module:)\W"

@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from .columns import BLOCK, Text, look_up, nullable
-from .metadata import Metadata
+from ...events.columns import BLOCK, Text, look_up, nullable
+from ...events.metadata import Metadata
+from ...events.steps import step_name
+from ...passes.signposts import add_device_rows
 from .raw import (
     CUT,
     DESCRIPTION,
@@ -20,8 +22,6 @@ from .raw import (
     Raw,
     why_spool_stopped,
 )
-from .signposts import add_device_rows
-from .steps import step_name
 
 _KINDS = {
     Kind.OP: "op",

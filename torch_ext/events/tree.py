@@ -1,0 +1,59 @@
+"""Questions about which event holds which, for a table whose ``parent`` column is filled."""
+
+import numpy as np
+import pyarrow as pa
+
+from . import schema
+from .columns import BLOCK, group, look_up, nullable, numbers, put, text
+
+
+def tracks(events: pa.Table) -> np.ndarray:
+    """A number for each host thread of each rank, and for each stream of each device."""
+    keys = [numbers(events, "rank"), numbers(events, "thread")]
+    on_device = text(events, "kind").among("device")
+    if on_device.any():
+        keys.append(np.where(on_device, text(events, "device").codes + 2, 0))
+    return group(*keys)[0].astype(np.int32)
+
+
+def nearest(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """For each row, the closest marked row among itself and its ancestors, or -1."""
+    rows = np.flatnonzero(marked)
+    if len(rows) == 0:
+        return np.full(len(parent), -1, np.int32)
+    found = np.append(parent, np.int32(-1))  # -1 indexes the added slot, and so stays -1
+    found[rows] = rows
+    # Parents come first, so a block needs only itself and blocks that are done. Each jump doubles the reach.
+    for first in range(0, len(parent), BLOCK):
+        block = found[first : first + BLOCK]
+        while ((jumped := found.take(block)) != block).any():
+            block[:] = jumped
+    return found[:-1]
+
+
+def inside(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Whether each row has a marked ancestor."""
+    return look_up(np.append(nearest(parent, marked) >= 0, False), parent)
+
+
+def time_order(start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
+    """The stable order by start and then longest first, or None if that is the order already."""
+    order = None
+    if (start[1:] < start[:-1]).any():
+        order = np.argsort(start, kind="stable")
+        start = start[order]
+    tied = np.flatnonzero(start[1:] == start[:-1])
+    first, second = (tied, tied + 1) if order is None else (order[tied], order[tied + 1])
+    if (duration[first] < duration[second]).any():  # ties are few, so only they get the slow sort
+        order = np.arange(len(start)) if order is None else order
+        places = np.union1d(tied, tied + 1)
+        order[places] = order[places][np.lexsort((-duration[order[places]], start[places]))]
+    return order
+
+
+def take_with_parents(events: pa.Table, rows: np.ndarray) -> pa.Table:
+    """The given rows, among which is the parent of each, with ``parent`` numbered anew."""
+    place = np.full(len(events) + 1, -1, np.int32)  # -1 indexes the added slot
+    place[rows] = np.arange(len(rows))
+    parent = place[numbers(events, "parent", -1)[rows]]
+    return put(schema.take(events, rows), parent=nullable(parent, parent >= 0))

@@ -1,0 +1,128 @@
+"""Finds the steps of a job, and which step and phase each event belongs to."""
+
+import numpy as np
+import pyarrow as pa
+
+from ..events import schema
+from ..events.columns import Text, look_up, nullable, numbers, ordinals, present, put, text
+from ..events.steps import BACKWARD_PREFIX, LOADER_PREFIX, OPTIMIZER_PREFIX, PHASES, step_name, step_of_rows
+from ..events.tree import nearest
+
+_PHASE_BY_PREFIX = {
+    BACKWARD_PREFIX: "backward",
+    OPTIMIZER_PREFIX: "optimizer",
+    "Optimizer.zero_grad#": "optimizer",
+    LOADER_PREFIX: "data",
+}
+_BEGIN_A_PHASE = tuple(_PHASE_BY_PREFIX)
+
+
+def add_step_spans(events: pa.Table) -> pa.Table:
+    """Turns step marks, or else the optimizer's steps, into spans. For one rank's conformed table.
+
+    A mark is an instant of kind ``step``, which ends the step that its ``step`` column numbers.
+    """
+    kind = text(events, "kind")
+    start, thread = numbers(events, "start_ns"), numbers(events, "thread")
+    is_step = kind.among("step")
+    is_mark = is_step & numbers(events, "instant") if is_step.any() else is_step
+    has_spans = (is_step & ~is_mark).any()
+    if is_mark.any():
+        ends = np.flatnonzero(is_mark)
+        ends = ends[np.argsort(start[ends], kind="stable")]
+        number = numbers(events, "step")[ends]
+    else:
+        ends = np.zeros(0, int) if has_spans else _optimizer_steps(events)
+        number = np.arange(len(ends))
+    if len(ends) == 0:
+        return events
+    if has_spans:  # explicit spans say more than marks
+        return schema.take(events, np.flatnonzero(~is_mark))
+    owner = int(thread[ends[0]])
+    begin, end = _fit(events, owner, start[ends] + numbers(events, "duration_ns")[ends])
+    spans: dict[str, np.ndarray | list[str]] = {
+        "kind": ["step"] * len(end),
+        "name": [step_name(n) for n in number.tolist()],
+        "start_ns": begin,
+        "duration_ns": end - begin,
+        "thread": np.full(len(end), owner, np.int64),
+    }
+    # An unused column takes no memory, so it is left so where it can be. assign_steps counts from 0 itself.
+    if (rank := numbers(events, "rank")[ends]).any():
+        spans["rank"] = rank
+    if is_mark.any():
+        spans["step"] = number
+    # Where the rows are in order already, these places keep them so, and spare nesting a sort.
+    places = np.maximum.accumulate(np.searchsorted(start, begin))
+    return schema.splice(events, spans, places, removed=np.flatnonzero(is_mark))
+
+
+def _optimizer_steps(events: pa.Table) -> np.ndarray:
+    """The optimizer steps that end an iteration: with nothing else done since one, a second adds none."""
+    name, start = text(events, "name"), numbers(events, "start_ns")
+    rows = np.flatnonzero(name.starting(OPTIMIZER_PREFIX))
+    if len(rows) == 0:
+        return rows
+    end = start[rows] + numbers(events, "duration_ns")[rows]
+    thread = numbers(events, "thread")[rows]
+    chosen = (thread == thread[np.argmin(end)]) & ~numbers(events, "unfinished")[rows]
+    order = np.argsort(end[chosen], kind="stable")
+    rows, end = rows[chosen][order], end[chosen][order]
+    backward = np.sort(start[name.starting(BACKWARD_PREFIX)])
+    if len(backward) == 0:
+        return rows
+    return rows[np.diff(np.searchsorted(backward, end), append=-1) != 0]
+
+
+def _fit(events: pa.Table, owner: int, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Steps from one bound to the next, adjusted to nest with the annotations and modules on their thread."""
+    start = numbers(events, "start_ns")
+    rows = np.flatnonzero(text(events, "kind").among("annotation", "module"))
+    rows = rows[numbers(events, "thread")[rows] == owner]
+    opens, closes = start[rows], start[rows] + numbers(events, "duration_ns")[rows]
+    first, past = np.searchsorted(bounds, opens, "right"), np.searchsorted(bounds, closes, "right")
+    end = bounds.copy()
+    one = past - first == 1  # a span around one bound belongs to that step
+    np.maximum.at(end, first[one], closes[one])
+    begin = np.concatenate([[start.min()], end])
+    many = past - first > 1  # a span around several, such as an epoch, holds those steps
+    np.maximum.at(begin, first[many], opens[many])
+    np.maximum.at(begin, past[many], closes[many])
+    return np.minimum(begin[:-1], end), end
+
+
+def assign_steps(events: pa.Table) -> pa.Table:
+    """Gives each event, on any thread, the number of the step in which it started."""
+    steps = np.flatnonzero(text(events, "kind").among("step"))
+    if len(steps) == 0:
+        return events
+    rank = numbers(events, "rank")[steps]
+    number = np.where(present(events, "step")[steps], numbers(events, "step")[steps], ordinals(rank))
+    owner = step_of_rows(events, steps)
+    return put(events, step=nullable(look_up(np.append(number, 0), owner), owner >= 0))
+
+
+def assign_phases(events: pa.Table) -> pa.Table:
+    """Sorts events into data loading, forward, backward and optimizer."""
+    name, parent = text(events, "name"), numbers(events, "parent", -1)
+    phases = [_phase_begun_by(value) if value.startswith(_BEGIN_A_PHASE) else -1 for value in name.values]
+    begun = look_up(np.array([*phases, -1], np.int8), name.codes)
+    forward = text(events, "kind").among("module") | text(events, "phase").among("forward")
+    # Phases are settled among the few rows that can begin one. The others follow the nearest of those.
+    markers = np.flatnonzero((begun >= 0) | forward)
+    holder = nearest(parent, (begun >= 0) | forward)
+    above = np.where(parent[markers] >= 0, holder[parent[markers]], -1)
+    above = np.where(above >= 0, np.searchsorted(markers, above), -1)
+    opener = nearest(above, begun[markers] >= 0)
+    phase = np.append(begun[markers], -1)[opener]
+    # Modules that run for a loader or again in backward stay there; those in an optimizer's closure do not.
+    free = (phase < 0) | (phase == PHASES.index("optimizer"))
+    phase[free & (nearest(above, forward[markers]) > opener)] = PHASES.index("forward")
+    begun[markers] = phase
+    return put(
+        events, phase=Text(look_up(np.append(begun, np.int8(-1)), holder).astype(np.int32), list(PHASES))
+    )
+
+
+def _phase_begun_by(name: str) -> int:
+    return next(PHASES.index(phase) for prefix, phase in _PHASE_BY_PREFIX.items() if name.startswith(prefix))
