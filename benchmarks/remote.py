@@ -22,6 +22,8 @@ from harness import warm_step
 import torch_ext
 import torch_ext.debug.profiler as xp
 from torch_ext.capture import recording
+from torch_ext.formats.parquet import save_profile
+from torch_ext.result import recorded_by
 
 MIB = 2**20
 EVENTS = 1_000_000
@@ -203,8 +205,8 @@ def exiting(folder: str) -> None:
 def ranks(folder: str) -> None:
     profile = recorded(warm_step(), 40_000)
     for rank in range(256):
-        metadata = dataclasses.replace(profile._metadata, rank=rank, world_size=256, pid=rank)
-        torch_ext.Profile._of(profile.events, metadata).save(f"{folder}/{rank}.parquet")
+        metadata = dataclasses.replace(recorded_by(profile).metadata, rank=rank, world_size=256, pid=rank)
+        save_profile(profile.events, metadata, f"{folder}/{rank}.parquet")
     one, every = (
         int(subprocess.check_output([sys.executable, "-c", _TOTALS, path])) / MIB
         for path in (f"{folder}/0.parquet", folder)

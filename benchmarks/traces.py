@@ -19,6 +19,7 @@ import torch
 from harness import warm_step
 
 import torch_ext
+from torch_ext.result import from_rows, recorded_by
 
 TRACE_BYTES = 300_000_000
 MILLION = 1_000_000
@@ -93,8 +94,8 @@ def repeated(profile: torch_ext.Profile, events: int) -> torch_ext.Profile:
     column, start = table.schema.get_field_index("start_ns"), table["start_ns"].to_numpy()
     count = -(-events // len(table))
     copies = [table.set_column(column, "start_ns", pa.array(start + n * span)) for n in range(count)]
-    profile._metadata.duration_ns = span * count
-    return torch_ext.Profile._from_rows(pa.concat_tables(copies), profile._metadata)
+    recorded_by(profile).metadata.duration_ns = span * count
+    return from_rows(pa.concat_tables(copies), recorded_by(profile).metadata)
 
 
 def main(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """One process runs the whole suite with an mps device on: Metal on a Mac, the emulator elsewhere."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -10,11 +11,14 @@ from hypothesis import HealthCheck, settings
 
 import torch_ext
 from torch_ext import _native
+from torch_ext.passes.pipeline import BUG
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# A failure in one of our passes only warns a user. It fails a test, also in a subprocess.
+os.environ["PYTHONWARNINGS"] = f"error:{BUG}"
 
 
 def pytest_sessionstart():

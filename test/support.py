@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 import torch_ext
+from torch_ext.analysis.captures import InMemory
+from torch_ext.analysis.recorded import Recorded
 from torch_ext.events.metadata import OPTIONS, Metadata
+from torch_ext.result import from_rows
 
 ALL_OPTIONS = {"record_shapes": True, "profile_memory": True, "with_stack": True, "with_flops": True}
 
@@ -70,7 +73,7 @@ def constructed(events, options=OPTIONS, **extra):
     ]
     names = dict.fromkeys(["kind", "name", "start_ns", "duration_ns", *(key for row in full for key in row)])
     table = pa.table({name: [row.get(name) for row in full] for name in names})
-    return torch_ext.Profile._from_rows(table, Metadata(options=list(options), extra=extra))
+    return from_rows(table, Metadata(options=list(options), extra=extra))
 
 
 def torch_profiler_counts(work, path, category="cpu_op"):
@@ -94,3 +97,8 @@ def assert_well_nested(profile):
     assert sum(row["self_ns"] for row in events) == sum(
         r["duration_ns"] for r in events if r["parent"] is None
     )
+
+
+def finished(events, metadata):
+    """A profile of exactly these events: no pass runs on them."""
+    return torch_ext.Profile(Recorded([InMemory(events, metadata)]))

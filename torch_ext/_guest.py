@@ -22,6 +22,8 @@ def raise_if_the_jobs(error: BaseException) -> None:
     Such an error comes from a signal handler or another thread, and may be of any class. So each ``except``
     that runs on a thread of the job, and does not raise again, calls this first.
     """
+    if isinstance(error, MemoryError):  # Arrow's is also of the class that it raises for bad data
+        raise error
     traceback = error.__traceback__
     while traceback is not None:
         frame, offset, traceback = traceback.tb_frame, traceback.tb_lasti, traceback.tb_next

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-import torch_ext
 from torch_ext.events.metadata import Metadata
+from torch_ext.result import from_rows
 
 LAYERS = {f"net.{block}.{layer}": f"aten::op_{block}{layer}" for block in "ab" for layer in range(5)}
 MS = 1_000_000
@@ -36,7 +36,7 @@ def training(steps=10, slower=None, noise=0.0, seed=0, size=1024, rank=None, wit
     metadata = Metadata(
         options=["with_modules", "profile_memory"], duration_ns=now, rank=rank, pid=10 + (rank or 0)
     )
-    return torch_ext.Profile._from_rows(table, metadata)
+    return from_rows(table, metadata)
 
 
 def named(names, **metadata):
@@ -58,4 +58,4 @@ def named(names, **metadata):
         for place, kind in enumerate(("module", "op", "device", "memory"))
     ]
     options = ["with_modules", "profile_memory", "with_stack"]
-    return torch_ext.Profile._from_rows(pa.Table.from_pylist(rows), Metadata(options=options, **metadata))
+    return from_rows(pa.Table.from_pylist(rows), Metadata(options=options, **metadata))

@@ -15,7 +15,7 @@ import torch
 from cli import made_up
 
 import torch_ext
-from torch_ext.analysis.views import VIEWS
+from torch_ext.analysis.views import NAMES as VIEWS
 from torch_ext.cli import arguments
 from torch_ext.debug import profiler
 

@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 
 import torch_ext
 from torch_ext.events.metadata import Metadata
+from torch_ext.result import from_rows
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
@@ -167,7 +168,7 @@ def test_a_million_events_fit_and_keep_their_peak(show, tmp_path):
         "bytes": pa.array(size, mask=kind != 2),
     }
     metadata = Metadata(options=["with_modules", "profile_memory"])
-    page = show(torch_ext.Profile._from_rows(pa.table(columns | {"module": columns["name"]}), metadata))
+    page = show(from_rows(pa.table(columns | {"module": columns["name"]}), metadata))
     assert (tmp_path / "page.html").stat().st_size < 2_000_000
     assert page.inner_text("#memory h3") == "cpu: peak 1.00 GiB"
     assert "more rows are not in this page" in page.inner_text("#ops")

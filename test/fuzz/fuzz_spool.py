@@ -2,11 +2,13 @@
 
 import struct
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
 
 import torch_ext
+from torch_ext.passes.pipeline import BUG
 
 WHOLE = np.fromfile(Path(__file__).parents[1] / "robustness" / "fixtures" / "v1.spool", np.uint8)
 # Each word that holds something, and those beside it.
@@ -21,7 +23,8 @@ def check(data: bytes) -> None:
     spool = WHOLE.copy()
     for place, byte in struct.iter_unpack("<HB", data[: len(data) // 3 * 3]):
         spool[USED[place % len(USED)]] = byte
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("error", BUG)
         path = Path(folder, "spool")
         path.write_bytes(spool[: len(spool) * data[-1] // 255 if len(data) % 3 == 1 else None].tobytes())
         try:

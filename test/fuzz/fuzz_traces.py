@@ -10,6 +10,8 @@ import pyarrow as pa
 
 import torch_ext
 from torch_ext.formats.traces import read_trace
+from torch_ext.passes.pipeline import BUG
+from torch_ext.result import from_rows
 
 _KINETO = rb"""{"schemaVersion": 1, "with_flops": 1, "distributedInfo": {"rank": 0, "world_size": 2},
 "baseTimeNanoseconds": 1700000000000000000, "traceEvents": [
@@ -58,6 +60,7 @@ def seeds() -> list[bytes]:
 def check(data: bytes) -> None:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", BUG)
         path = Path(folder, "trace")
         path.write_bytes(data)
         try:
@@ -65,7 +68,7 @@ def check(data: bytes) -> None:
         except ValueError as error:
             assert type(error) is ValueError and str(error).startswith(f"{path} "), "not one of our messages"
             return
-        profile = torch_ext.Profile._from_rows(rows, metadata)
+        profile = from_rows(rows, metadata)
         assert min(profile.events["self_ns"].to_pylist(), default=0) >= 0
         profile.table().encode()
         profile.export_chrome_trace(path)

@@ -9,6 +9,7 @@ from support import ALL_OPTIONS, constructed, counts_exact_bytes, trainer
 from torch import nn
 
 import torch_ext
+from torch_ext.result import recorded_by
 
 
 def found(work, kind):
@@ -142,7 +143,7 @@ def test_the_release_outlasts_merging_and_is_read_without_torch(tmp_path, run_py
     (tmp_path / "ranks").mkdir()
     for rank in range(2):
         profile = constructed(calls("softmax", "_softmax"), torch="2.13.0")
-        profile._metadata.rank = rank
+        recorded_by(profile).metadata.rank = rank
         profile.save(tmp_path / "ranks" / f"{rank}.parquet")
     torch_ext.load(tmp_path / "ranks").save(tmp_path / "all.parquet")
     result = run_python("""

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from support import ALL_OPTIONS, Net, assert_well_nested, rows, totals, values
+from support import ALL_OPTIONS, Net, assert_well_nested, finished, rows, totals, values
 from torch import nn
 from torch.jit._script import script  # torch 2.16 has these two only under their private names
 from torch.jit._trace import trace
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_ext
 from torch_ext.capture.modules import restore_containers
+from torch_ext.result import recorded_by
 
 LINEARS = ["Net.stem", "Net.blocks.0.0", "Net.blocks.1.0", "Net.head"]
 X = torch.ones(4, 8)
@@ -212,5 +213,5 @@ def test_a_table_is_the_same_whatever_was_read_before_it(by):
             for _ in range(2500):  # a finding, which needs its line
                 torch.empty(0)
             prof.step()
-    assert stretches[0].table(by) == torch_ext.Profile._of(prof.events, prof._metadata).table(by)
+    assert stretches[0].table(by) == finished(prof.events, recorded_by(prof).metadata).table(by)
     assert stretches[0].events.equals(prof.events)

@@ -5,7 +5,7 @@ import json
 import pyarrow as pa
 
 from torch_ext.events.metadata import Metadata
-from torch_ext.result import Profile
+from torch_ext.result import from_rows
 
 MS = 1_000_000
 ORIGIN = 1_700_000_000 * 10**9
@@ -23,7 +23,7 @@ def profile_of(rows, **fields):
     usual = {"host": "node", "pid": 7, "origin_unix_ns": ORIGIN, "duration_ns": end}
     if fields.get("rank"):
         table = table.append_column("rank", pa.array([fields["rank"]] * len(table)))
-    return Profile._from_rows(table, Metadata(**usual | fields))
+    return from_rows(table, Metadata(**usual | fields))
 
 
 def training(steps=4, **fields):

@@ -5,12 +5,13 @@ import pyarrow as pa
 import pytest
 from remote.made_up import MS, ORIGIN, profile_of, row, training
 from remote.real_xprof import timeline, xspaces
+from support import finished
 
 import torch_ext
-from torch_ext import _folder
-from torch_ext.analysis.views import VIEWS
-from torch_ext.formats.logdir import save_in_folder
-from torch_ext.result import Profile
+from torch_ext import _loading
+from torch_ext.analysis.views import NAMES as VIEWS
+from torch_ext.formats import parquet, traces
+from torch_ext.result import recorded_by
 
 
 def save_ranks(folder, count=3, **fields):
@@ -45,7 +46,7 @@ def test_one_timeline_by_the_wall_clock(tmp_path):
 def test_totals_file_by_file_equal_those_of_the_merged_events(tmp_path, by):
     profile = torch_ext.load(save_ranks(tmp_path))
     found = profile.totals(by)
-    expected = Profile._of(profile.events, profile._metadata).totals(by)
+    expected = finished(profile.events, recorded_by(profile).metadata).totals(by)
     assert found.schema == expected.schema and len(found) == len(expected) > 0
     for one, other in zip(*(sorted(t.to_pylist(), key=repr) for t in (found, expected)), strict=True):
         assert one == pytest.approx(other)
@@ -53,20 +54,19 @@ def test_totals_file_by_file_equal_those_of_the_merged_events(tmp_path, by):
 
 def test_tables_hold_one_file_at_a_time(tmp_path, monkeypatch):
     profile = torch_ext.load(save_ranks(tmp_path, count=6))
-    tables, aligned = [], _folder._Ranks._aligned
+    tables, read = [], parquet.read_profile
 
-    def watched(self, part):
+    def watched(file, path):
         assert not any(table() for table in tables)
-        tables.append(weakref.ref(events := aligned(self, part)))
-        return events
+        events, metadata = read(file, path)
+        tables.append(weakref.ref(events))
+        return events, metadata
 
-    monkeypatch.setattr(_folder._Ranks, "_aligned", watched)
-    assert (
-        "aten::mm" in profile.table()
-        and profile.table(by="rank")
-        and profile.peak_memory() == {"cpu": 7 * 2**20}
-    )
+    monkeypatch.setattr(parquet, "read_profile", watched)
+    assert "aten::mm" in profile.table() and profile.peak_memory() == {"cpu": 7 * 2**20}
     assert len(tables) == 12
+    assert list(recorded_by(profile).overview) == ["step", "op", "module", "device", "memory", "rank"]
+    assert len(tables) == 18
 
 
 def test_exports_keep_the_ranks_apart_and_aligned(tmp_path):
@@ -95,7 +95,7 @@ def test_the_latest_tensorboard_run(tmp_path):
 def test_processes_with_no_rank_are_numbered_and_a_process_may_have_many_captures(tmp_path):
     for pid, seconds in ((5, 0), (5, 1), (6, 0)):
         profile = training(1, pid=pid, origin_unix_ns=ORIGIN + seconds * 10**9)
-        save_in_folder(profile.events, profile._metadata, tmp_path / f"process{pid}")
+        profile.save(f"{tmp_path}/process{pid}/")
     totals = torch_ext.load(tmp_path).totals("rank")
     assert totals.select(["rank", "total_ns"]).to_pydict() == {"rank": [0, 1], "total_ns": [20 * MS, 10 * MS]}
 
@@ -145,8 +145,8 @@ def test_a_folder_of_chrome_traces(tmp_path):
 def test_each_trace_of_a_folder_is_parsed_once(tmp_path, monkeypatch):
     for rank in range(2):
         training(2, rank=rank, world_size=2, pid=10 * rank).export_chrome_trace(tmp_path / f"{rank}.json")
-    parsed, read = [], _folder._read
-    monkeypatch.setattr(_folder, "_read", lambda path: parsed.append(path) or read(path))
+    parsed, read = [], traces.read_stream
+    monkeypatch.setattr(traces, "read_stream", lambda file, path: parsed.append(path) or read(file, path))
     profile = torch_ext.load(tmp_path)
     assert "aten::addmm" in profile.table() and len(profile.events) == 36
     assert len(parsed) == 2
@@ -165,10 +165,10 @@ def test_an_export_of_ranks_that_are_out_of_step_keeps_each_ranks_steps(tmp_path
 
 def test_load_files(tmp_path):
     save_ranks(tmp_path)
-    profile = _folder.load_files([tmp_path / "1.parquet", tmp_path / "3.parquet"])
+    profile = _loading.load_together([tmp_path / "1.parquet", tmp_path / "3.parquet"])
     assert profile.totals("rank")["rank"].to_pylist() == [0, 2]
     with pytest.raises(FileNotFoundError):
-        _folder.load_files([tmp_path / "none"])
+        _loading.load_together([tmp_path / "none"])
 
 
 def test_a_finding_on_many_ranks_is_given_once(tmp_path):
@@ -184,5 +184,5 @@ def test_added_columns_survive_the_merge(tmp_path):
     for rank in range(2):
         profile = training(1, rank=rank, pid=rank)
         events = profile.events.append_column("mine", pa.array([1.5] * 9)) if rank else profile.events
-        Profile._of(events, profile._metadata).save(tmp_path / str(rank))
+        finished(events, recorded_by(profile).metadata).save(tmp_path / str(rank))
     assert torch_ext.load(tmp_path).events["mine"].drop_null().to_pylist() == [1.5] * 9

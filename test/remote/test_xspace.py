@@ -11,13 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from remote.made_up import MS, ORIGIN, profile_of, row, training
 from remote.real_xprof import convert, op_statistics, step_times, timeline, xspaces
+from support import finished
 from xprof.profile_data import ProfileData
 
 from torch_ext.events import schema
 from torch_ext.events.metadata import Metadata
 from torch_ext.formats.logdir import Logdir
 from torch_ext.formats.xspace import encode_xspace, space
-from torch_ext.result import Profile
+from torch_ext.result import from_rows, recorded_by
 
 
 def exported(profile, folder):
@@ -130,7 +131,7 @@ def test_repeated_step_numbers_stay_apart_and_a_part_of_a_step_is_none(tmp_path)
 
 def read_back(profile):
     with ProfileData.from_serialized_xspace(
-        b"".join(encode_xspace(profile.events, profile._metadata))
+        b"".join(encode_xspace(profile.events, recorded_by(profile).metadata))
     ) as data:
         return sorted(
             (event.name, event.start_ns, event.duration_ns)
@@ -162,11 +163,11 @@ def test_lines_longer_than_a_batch():
     table = pa.table({"kind": ["op"] * len(start), "name": ["a", "b"] * (len(start) // 2), "start_ns": start})
     table = table.append_column("duration_ns", [start % 7]).append_column("thread", [start % 3])
     expected = zip(table["name"].to_pylist(), start.tolist(), (start % 7).tolist(), strict=True)
-    assert read_back(Profile._from_rows(table, Metadata())) == sorted(expected)
+    assert read_back(from_rows(table, Metadata())) == sorted(expected)
 
 
 def test_an_empty_profile_opens(tmp_path):
-    assert timeline(exported(Profile._of(schema.empty(), Metadata()), tmp_path)) == []
+    assert timeline(exported(finished(schema.empty(), Metadata()), tmp_path)) == []
 
 
 def test_limits_are_named(tmp_path, monkeypatch):
@@ -199,7 +200,7 @@ def test_ranks_that_export_at_once_share_a_run(tmp_path):
     def choose(profile, logdir):
         folder = Logdir(logdir)
         together.wait()
-        return folder.run_for(profile._metadata).location
+        return folder.run_for(recorded_by(profile).metadata).location
 
     with ThreadPoolExecutor(len(profiles)) as pool:
         for turn in range(20):

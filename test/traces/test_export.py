@@ -13,6 +13,7 @@ from real_perfetto import Perfetto
 
 import torch_ext
 from torch_ext.events.metadata import OPTIONS, Metadata
+from torch_ext.result import from_rows
 
 AWKWARD = [
     "",
@@ -56,7 +57,7 @@ rows = st.fixed_dictionaries(
 
 
 def profile_of(rows, **metadata):
-    return torch_ext.Profile._from_rows(pa.Table.from_pylist(rows), Metadata(**metadata))
+    return from_rows(pa.Table.from_pylist(rows), Metadata(**metadata))
 
 
 @settings(max_examples=60)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ..events.columns import group, numbers, text
 from ..events.steps import step_of_rows
 from .memory import peaks
-from .modules import lineage
+from .paths import rolled_up, with_holders
 
 _MOST_STEPS = 256  # of a longer profile, a sample
 _STRETCHES = 16  # with no steps, a cell's calls are cut into this many samples
@@ -85,12 +85,16 @@ def measure(events: pa.Table, per_step: bool) -> Costs:
         elif what in ("device", "memory") and (charged := op.at(row)) is not None:
             ops[charged] += sums
         if path is not None:
-            for holder in lineage(path):
-                modules[holder] += sums
+            modules[path] += sums
             modules[path][6] += count * (what == "module")
     if per_step:
         total[0] = np.median(numbers(events, "duration_ns")[steps])
-    by_op, by_module = ({key: _cost(sums) for key, sums in each.items()} for each in (ops, modules))
+    paths, holder = with_holders(modules)
+    alone = np.array([modules[path] for path in paths]).reshape(-1, 8)
+    whole = rolled_up(alone, holder)
+    whole[:, 6] = alone[:, 6]  # a module's calls are its own
+    by_op = {key: _cost(sums) for key, sums in ops.items()}
+    by_module = dict(zip(paths, map(_cost, whole), strict=True))
     return Costs(len(steps), _cost(total), by_op, by_module, peaks(events))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .costs import Cost, Costs, Time
-from .modules import lineage
+from .paths import with_holders
 
 _LEAST_SHARE = 0.05  # of the whole, that the growth of one op or module must reach
 _LEAST_OPS_FOR_DRIFT = 8
@@ -28,8 +28,10 @@ def regressions(before: Costs, after: Costs, limit: float) -> list[Regression]:
     if before.modules:
         modules = list(_grown("module", before.modules, after.modules, before.total, limit, slower))
         # A module that is slower for what it holds is no further news.
-        holders = {(path, each.measure) for each in modules for path in lineage(each.name)[:-1]}
-        found += [each for each in modules if (each.name, each.measure) not in holders]
+        for measure in ("time_ns", "device_ns"):
+            grown = [each for each in modules if each.measure == measure]
+            holders = with_holders(each.name.rpartition(".")[0] for each in grown)[0]
+            found += [each for each in grown if each.name not in holders]
     for device, peak in after.peaks.items():
         if device in before.peaks and peak > before.peaks[device] * (1 + limit):
             found.append(Regression("memory", device, "bytes", before.peaks[device], peak))

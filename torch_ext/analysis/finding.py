@@ -1,6 +1,12 @@
-"""One piece of advice."""
+"""One piece of advice, and what a kind of finding declares."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ..events.metadata import Metadata
+
+MOST_OF_A_KIND = 3
 
 
 @dataclass(frozen=True)
@@ -25,3 +31,34 @@ class Finding:
     def __str__(self) -> str:
         place = ", in ".join(filter(None, (self.line, self.module)))
         return " ".join([self.message, *([f"At {place}."] if place else []), self.remedy])
+
+
+def by_cost(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=_saving, reverse=True)
+
+
+def _saving(finding: Finding) -> tuple[int, int]:
+    return finding.cost_ns, finding.cost_bytes
+
+
+def _costliest(found: Sequence[tuple[int | None, Finding]], _: Metadata) -> list[Finding]:
+    """A problem that many ranks have is given once, as it is on the rank where it costs most."""
+    places: dict[object, list[tuple[int | None, Finding]]] = {}
+    for rank, finding in sorted(found, key=lambda pair: _saving(pair[1]), reverse=True):
+        places.setdefault(finding if rank is None else (finding.line, finding.module), []).append(
+            (rank, finding)
+        )
+    chosen = []
+    for (rank, worst), *others in list(places.values())[:MOST_OF_A_KIND]:
+        more = len({other for other, _ in others} - {rank})
+        where = f"On rank {rank} and {more:,} more" if more else f"On rank {rank}"
+        chosen.append(worst if rank is None else replace(worst, message=f"{where}: {worst.message}"))
+    return chosen
+
+
+class Check(NamedTuple):
+    when: str  # for the manual: when it is reported
+    look: Callable[[Any], Iterable[Any]]  # takes one capture's Evidence, and gives clues: usually findings
+    needs_mps: bool = False
+    # Takes every capture's clues, each with its rank if there are several, and gives the findings.
+    judge: Callable[[Sequence[tuple[int | None, Any]], Metadata], list[Finding]] = _costliest

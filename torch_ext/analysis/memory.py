@@ -3,44 +3,16 @@
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import group, numbers, present, sum_by, text
+from ..events.columns import numbers, present
 from ..events.memory import histories
-
-_LIVE = pa.schema(
-    [
-        *((name, pa.string()) for name in ("device", "module", "line")),
-        ("rank", pa.int32()),
-        *((name, pa.int64()) for name in ("blocks", "bytes")),
-    ]
-)
 
 
 def peaks(events: pa.Table) -> dict[str, int]:
     """The most bytes allocated on each device, on the rank that had the most."""
     found: dict[str, int] = {}
     for device, rows, level in histories(events):
-        found[device] = max(found.get(device, 0), int(level.max()), _level_before(events, rows, level))
+        found[device] = max(found.get(device, 0), int(level.max()), level_before(events, rows, level))
     return found
-
-
-def live_at_peak(events: pa.Table) -> pa.Table:
-    """What each device held at its peak, by the module and the line that allocated it."""
-    found = []
-    module, line = text(events, "module"), text(events, "line")
-    for device, rows, level in histories(events):
-        before = _level_before(events, rows, level)
-        until = int(level.argmax()) + 1 if level.max() >= before else 0
-        blocks, size = live_after(events, rows[:until])
-        groups, examples = group(module.codes[blocks], line.codes[blocks])
-        counts, sums = np.bincount(groups).tolist(), sum_by(groups, size, len(examples)).tolist()
-        place = {"device": device, "rank": int(numbers(events, "rank")[rows[0]])}
-        for row, count, total in zip(blocks[examples], counts, sums, strict=True):
-            found.append(
-                place | {"module": module.at(row), "line": line.at(row), "blocks": count, "bytes": total}
-            )
-        if (older := max(int(level.max()), before) - int(size.sum())) > 0:
-            found.append(place | {"module": "(allocated before the capture)", "bytes": older})
-    return pa.Table.from_pylist(found, _LIVE)
 
 
 def live_after(events: pa.Table, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,5 +45,5 @@ def _unpaired_by_size(size: np.ndarray) -> np.ndarray:
     return np.sort(order[np.where(change > 0, never_freed, never_allocated)])
 
 
-def _level_before(events: pa.Table, rows: np.ndarray, level: np.ndarray) -> int:
+def level_before(events: pa.Table, rows: np.ndarray, level: np.ndarray) -> int:
     return int(level[0] - numbers(events, "bytes")[rows[0]])

@@ -46,7 +46,8 @@ class Workers:
         tables = [schema.conform(rows)]
         for path in sorted(Path(self._folder).glob("*.spool")):
             try:
-                theirs, their_metadata = read_spool(path)
+                with open(path, "rb") as file:
+                    theirs, their_metadata = read_spool(file, path)
             except (OSError, ValueError):
                 metadata.notes.append(
                     f"DataLoader worker {path.stem} had only just started, and is left out."

@@ -5,10 +5,13 @@ import math
 from typing import Any
 
 from .. import __version__
+from ..analysis.views import NAMES as VIEWS
 from ..events.units import parse_bytes
+from ..formats import FORMATS
 
-VIEWS = ("op", "module", "shape", "line", "step", "memory", "device", "rank")
-FORMATS = ("chrome", "xspace", "stacks", "parquet", "html")
+_WRITTEN = {name: each.endings for name, each in FORMATS.items() if each.endings}
+
+ENDINGS = ", ".join(f"{' or '.join(endings)} ({name})" for name, endings in _WRITTEN.items())
 
 _EXAMPLES = """examples:
   torch-ext run train.py --epochs 1           profile a script, unchanged
@@ -18,7 +21,7 @@ _EXAMPLES = """examples:
 exit status:
   0 success, 1 a failed gate, capture or check, 2 bad usage or input; `run` gives the script's own
 """
-_INPUT = "a saved profile, a spool, a torch.profiler trace, or a folder of ranks"
+_INPUT = "a saved profile, a spool, a torch.profiler trace, a folder of ranks, or - for standard input"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -125,10 +128,9 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "output",
         metavar="OUT",
-        help="its ending gives the format: .json or .json.gz (Chrome), .xplane.pb or a folder/ (XSpace), "
-        ".folded or .txt (folded stacks), .parquet, .html",
+        help=f"a folder/ gets XSpace, and a file the format that its ending names: {ENDINGS}",
     )
-    parser.add_argument("--to", choices=FORMATS, help="the format, whatever OUT is called")
+    parser.add_argument("--to", choices=_WRITTEN, help="the format, whatever OUT is called")
 
 
 def _capture(parser: argparse.ArgumentParser) -> None:

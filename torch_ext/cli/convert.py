@@ -3,8 +3,11 @@
 import argparse
 import os
 
+from ..formats import format_by_ending
 from ..report.text import printable
-from .files import check_destination, format_by_ending, is_folder, open_profile, write
+from ..result import export, recorded_by
+from .arguments import ENDINGS
+from .files import check_destination, is_folder, open_profile
 from .terminal import OK, progress, say, say_json
 
 
@@ -13,15 +16,15 @@ def execute(arguments: argparse.Namespace) -> int:
     format_name = arguments.to or ("xspace" if is_folder(output) else format_by_ending(output))
     if format_name is None:
         raise ValueError(
-            f"the name {output} does not say which format to write. End it in .json, .json.gz, .xplane.pb, "
-            f".folded, .parquet, .html or {os.sep} (a folder for XProf), or pass --to"
+            f"the name {output} does not say which format to write. End it in {ENDINGS} "
+            f"or {os.sep} (a folder for XProf), or pass --to"
         )
     if format_name != "xspace" or format_by_ending(output) == "xspace":
         check_destination(output, [arguments.input])
     profile = open_profile([arguments.input])
     with progress(f"Writing {output}"):
-        written = write(profile, output, format_name)
-    events, notes = len(profile.events), profile._metadata.all_notes()
+        written = export(profile, format_name, output)
+    events, notes = len(profile.events), recorded_by(profile).metadata.all_notes()
     if arguments.json:
         say_json({"output": written, "format": format_name, "events": events, "notes": notes})
     elif os.path.isfile(written) or os.path.isdir(written):  # a pipe gets nothing but the file

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..analysis.costs import Cost, Costs, has_steps, measure
 from ..analysis.diff import Regression, drift, regressions
-from ..events.units import format_bytes, format_time
+from ..events.units import format_bytes, format_time, shortened
 from ..report import text
-from ..report.overview import shortened
+from ..result import recorded_by
 from .files import open_profile
 from .report import ROW_LIMIT
 from .terminal import FAILED, OK, progress, say, say_json, styled
@@ -31,7 +31,7 @@ _MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def execute(arguments: argparse.Namespace) -> int:
     paths = {"A": arguments.before, "B": arguments.after}
-    profiles = {side: open_profile([path]) for side, path in paths.items()}
+    profiles = {side: recorded_by(open_profile([path])) for side, path in paths.items()}
     with progress("Comparing"):
         stepped = [has_steps(profile.events) for profile in profiles.values()]
         before, after = (measure(profile.events, all(stepped)) for profile in profiles.values())
@@ -41,10 +41,8 @@ def execute(arguments: argparse.Namespace) -> int:
             raise ValueError(f"{path} holds no ops, so there is nothing for --fail-above to judge")
     found = regressions(before, after, arguments.fail_above) if gated else []
 
-    notes = [
-        f"{side}: {note}" for side, profile in profiles.items() for note in profile._metadata.all_notes()
-    ]
-    options = [set(profile._metadata.options) for profile in profiles.values()]
+    notes = [f"{side}: {note}" for side, profile in profiles.items() for note in profile.metadata.all_notes()]
+    options = [set(profile.metadata.options) for profile in profiles.values()]
     notes += _cautions(before, after, any(stepped), options[0] ^ options[1])
     measures = [name for name in _MEASURES if name != "bytes" or "profile_memory" in options[0] & options[1]]
     result: dict[str, Any] = {
@@ -160,15 +158,15 @@ def _as_text(result: dict[str, Any], row_limit: int) -> list[str]:
     lines = [styled(heading, "bold"), *(f"{label:<{width}}  {fact}" for label, fact in facts.items())]
     for key, title in (("ops", "By op, in self time"), ("modules", "By module, with all that it holds")):
         if result[key]:
-            lines += ["", styled(title, "bold"), *_table(result[key], row_limit)]
+            lines += ["", styled(title, "bold"), _table(result[key], row_limit)]
     return (
         lines + [""] * bool(result["notes"]) + [f"Note: {text.printable(note)}" for note in result["notes"]]
     )
 
 
-def _table(rows: list[dict[str, Any]], row_limit: int) -> list[str]:
+def _table(rows: list[dict[str, Any]], row_limit: int) -> str:
     shown = rows if row_limit < 0 else rows[:row_limit]
-    columns = [text._aligned("Name", [text._label(row["name"]) for row in shown], is_text=True)]
+    columns = [text.aligned("Name", [text.label(row["name"]) for row in shown], is_text=True)]
     for name, (title, unit) in _MEASURES.items():
         if not any(any(row.get(name, {}).values()) for row in rows):
             continue
@@ -178,10 +176,8 @@ def _table(rows: list[dict[str, Any]], row_limit: int) -> list[str]:
             cells["Change"] = [_change(a, b) for a, b in pairs]
         else:
             cells = {title: [unit(a) if a == b else f"{unit(a)} -> {unit(b)}" for a, b in pairs]}
-        columns += [text._aligned(heading, values, is_text=False) for heading, values in cells.items()]
-    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-    hidden = len(rows) - len(shown)
-    return lines + [f"... and {hidden:,} more; --row-limit -1 shows all"] * bool(hidden)
+        columns += [text.aligned(heading, values, is_text=False) for heading, values in cells.items()]
+    return text.side_by_side(columns, len(rows) - len(shown)).replace("row_limit=None", "--row-limit -1")
 
 
 def _gate_lines(found: list[Regression], limit: float, per_step: bool) -> list[str]:

@@ -11,7 +11,8 @@ import time
 from types import FrameType
 from typing import Any
 
-from .files import check_destination, format_by_ending, is_folder, write
+from ..formats import format_by_ending
+from .files import check_destination, is_folder
 from .script import AfterTorch, Script, print_uncaught
 from .terminal import BAD_INPUT, FAILED, OK, complain, describe, say, say_json
 
@@ -192,7 +193,9 @@ class _Run:
             profile = _nothing_recorded(self._rank) if self._profile is None else self._profile.stop()
             for path in filter(None, (self._output, self._arguments.html)):
                 os.makedirs(os.path.dirname(path), exist_ok=True)  # the script may have removed it
-            write(profile, self._output, self._format)
+            from ..result import export
+
+            export(profile, self._format, self._output)
         except Exception as error:
             kept = self._spool and os.path.exists(self._spool)
             advice = f". The events are in {self._spool}, which every command reads" if kept else ""
@@ -250,7 +253,7 @@ def _started(options: dict[str, Any], arguments: argparse.Namespace) -> Any:
 def _nothing_recorded(rank: int | None) -> Any:
     from ..events import schema
     from ..events.metadata import OPTIONS, Metadata
-    from ..result import Profile
+    from ..result import from_rows
 
     note = "The script ended before it imported torch. Its subprocesses, if any, are not profiled."
-    return Profile._from_rows(schema.empty(), Metadata(rank=rank, options=list(OPTIONS), notes=[note]))
+    return from_rows(schema.empty(), Metadata(rank=rank, options=list(OPTIONS), notes=[note]))

@@ -15,7 +15,7 @@ from ..events.metadata import Metadata
 from ..events.steps import step_name
 from ..events.units import format_time
 from ..passes.callbacks import Callback, checked_callbacks
-from ..result import Profile
+from ..result import Profile, from_rows
 from ._etdump import CONTROL, DELEGATE, INNER, KERNEL, LOAD, OTHER, RUN, Dump, read_dump
 from ._etrecord import Method, Node, read_record
 from ._matching import Call, choose_method
@@ -107,7 +107,7 @@ def profile_of(
             "The dump has no ops: no method ran, or the tracer was set to time methods only."
         )
     metadata.notes += _coverage_notes(sites, sum_by(site_of, end - start, len(sites)))
-    return Profile._from_rows(_rows(dump, sites, site_of, start, end), metadata, last=callbacks)
+    return from_rows(_rows(dump, sites, site_of, start, end), metadata, callbacks=callbacks)
 
 
 def _match_runs(

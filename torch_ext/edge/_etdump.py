@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..events.columns import Text
+from ..formats.identify import identify
 from ._flatbuffer import DamagedError, Tables
-from ._sources import what_it_is
 
 # INNER is an op inside a delegate. CONTROL is a jump, a move or a free. OTHER is the app's own span.
 RUN, KERNEL, DELEGATE, INNER, CONTROL, LOAD, OTHER = range(7)
@@ -66,7 +66,7 @@ def _find_root(data: bytes, label: str) -> int:
             f"A runtime without the event tracer writes nothing. {TRACER_REMEDY}"
         )
     raise ValueError(
-        f"{label} is not an ETDump{what_it_is(data[:12])}. Pass the file that the runtime wrote."
+        f"{label} is not an ETDump: it is {identify(data)}. Pass the file that the runtime wrote."
     )
 
 

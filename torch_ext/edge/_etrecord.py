@@ -14,7 +14,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ._sources import label, read_source, what_it_is
+from .._guest import raise_if_the_jobs
+from ..formats.identify import identify
+from ._sources import label, read_source
 
 Shape = tuple[int | None, ...]  # None for a dynamic size
 
@@ -55,7 +57,7 @@ def read_record(source: Any) -> dict[str, Method]:
     with _open(source) as file:
         head = file.read(64)
         if not head.startswith(b"PK"):
-            raise ValueError(f"{name} is not an ETRecord{what_it_is(head)}. {_HOW_TO_MAKE}")
+            raise ValueError(f"{name} is not an ETRecord: it is {identify(head)}. {_HOW_TO_MAKE}")
         try:
             with zipfile.ZipFile(file) as archive:
                 # A record holds other archives, and once it is truncated the last of those is what opens.
@@ -65,6 +67,7 @@ def read_record(source: Any) -> dict[str, Method]:
             *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError),
             *(LookupError, ValueError, TypeError, AttributeError),
         ) as error:
+            raise_if_the_jobs(error)
             raise ValueError(
                 f"{name} is a truncated or damaged ETRecord ({error!r}). {_HOW_TO_MAKE}"
             ) from None

@@ -9,12 +9,14 @@ from types import TracebackType
 from typing import Any
 
 from .. import _native
-from .._guest import warn_user
+from .._guest import raise_if_the_jobs, warn_user
+from ..analysis.recorded import Recorded
 from ..events.metadata import Metadata
 from ..formats.files import PathLike
 from ..passes.callbacks import Callback, checked_callbacks
-from ..result import Profile
-from ._lite_rows import Capture, restore_flops
+from ..passes.pipeline import Pipeline
+from ..result import Profile, recorded_by
+from ._lite_rows import Capture
 
 _NO_DEBUG_INFO = (
     "This model has no debug info, so its ops have times but no module or source line. Save it with "
@@ -61,6 +63,7 @@ class profile(Profile):
             "with_modules": bool(with_modules),
         }
         self._session: Any = None
+        self._result: Profile | None = None
         self._notes: list[str] = []
 
     def __enter__(self) -> "profile":
@@ -81,6 +84,7 @@ class profile(Profile):
         try:
             self._stop()
         except Exception as failure:
+            raise_if_the_jobs(failure)
             if error is None:
                 raise
             # The block's own exception is the one that the caller has to see.
@@ -102,17 +106,20 @@ class profile(Profile):
             threads={threading.get_native_id(): threading.current_thread().name},
             notes=notes,
         )
-        self._finish(capture.to_rows(self._origin_ns), metadata, last=[restore_flops, *self._callbacks])
+        rows = capture.to_rows(self._origin_ns)
+        pipeline = Pipeline(lambda: (rows, metadata), callbacks=self._callbacks)
+        self._result = Profile(Recorded([pipeline]))  # first, so that Ctrl-C in a callback loses nothing
+        pipeline.read(placed=False)
         if self._trace_file is not None:
             self.export_chrome_trace(self._trace_file)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_events", "_metadata"):
+    def _recorded(self) -> Recorded:
+        if self._result is None:
             raise RuntimeError("This profile has no events until its `with` block has ended.")
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return recorded_by(self._result)
 
     def __repr__(self) -> str:
-        return super().__repr__() if "_events" in vars(self) else "<torch_ext.edge.profile, no events yet>"
+        return "<torch_ext.edge.profile, no events yet>" if self._result is None else repr(self._result)
 
 
 def _interpreter_module(module: Any) -> Any:

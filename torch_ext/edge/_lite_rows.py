@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..events import schema
-from ..events.columns import Text, group, nullable, numbers, put, sum_by
+from ..events.columns import Text, group, nullable, numbers, sum_by
 from ..events.steps import step_name
-from ..passes import pipeline
 from ..passes.flops import count_flops
+from ..passes.nesting import nest
 
 # These two mirror csrc/edge/session.h.
 _OP, _INNER_OP, _BACKEND, _ANNOTATION, _MEMORY, _OUT_OF_MEMORY = range(6)
@@ -26,7 +26,6 @@ _ROW = np.dtype(
     ]
 )
 _KINDS = ["op", "op", "op", "annotation", "memory", "memory"]
-_HELD_FLOPS = "held_flops"
 # A backend reports whole microseconds, read from another clock than Kineto's.
 _ROUNDING_NS = 1000
 _CLOCK_ERROR_NS = 5000
@@ -67,13 +66,13 @@ class Capture:
         }
         events = pa.table(
             {
-                **{column: _compact(values).to_arrow() for column, values in texts.items()},
+                **{column: values.compacted().to_arrow() for column, values in texts.items()},
                 **{c: nullable(rows[c], kind == _MEMORY) for c in ("bytes", "address", "allocated_bytes")},
                 "start_ns": rows["start"] - origin_ns,
                 "duration_ns": rows["end"] - rows["start"],
                 "thread": rows["thread"],
                 "instant": is_memory,
-                _HELD_FLOPS: nullable(flops[shown], flops[shown] > 0),
+                "flops": nullable(flops[shown], flops[shown] > 0),
             }
         )
         return schema.concatenate(schema.conform(_steps(rows, origin_ns)), schema.conform(events))
@@ -112,7 +111,7 @@ class Capture:
                 "host": inner["host"],
             }
         )
-        counted = count_flops(pipeline.arrange(table))
+        counted = count_flops(nest(schema.conform(table)))
         return sum_by(counted["host"].to_numpy(), numbers(counted, "flops"), len(self._rows))
 
     def _symbolicate(self, own: np.ndarray, host: np.ndarray, run: np.ndarray) -> tuple[Text, Text]:
@@ -133,16 +132,6 @@ class Capture:
         labels = [f"{name} [{of}]" if of else name for name, of in zip(names, backends, strict=True)]
         attributes = [json.dumps({"Backend": backend}) if backend else None for backend in backends]
         return Text.of(groups, labels), Text.of(groups, attributes)
-
-
-def restore_flops(events: pa.Table) -> pa.Table:
-    """The usual count has run by now and found little, since it reads the dispatcher's ops."""
-    return put(events, flops=events[_HELD_FLOPS].combine_chunks()).drop_columns(_HELD_FLOPS)
-
-
-def _compact(column: Text) -> Text:
-    used, codes = np.unique(column.codes, return_inverse=True)
-    return Text.of(codes, [column.values[code] if code >= 0 else None for code in used])
 
 
 def _steps(rows: np.ndarray, origin_ns: int) -> pa.Table:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..formats.identify import identify
 from ._flatbuffer import DamagedError, Tables
-from ._sources import what_it_is
 
 # Places of fields, and members of unions, in ExecuTorch's program.fbs.
 _PLANS = 1
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 def read_plan(data: bytes, method: str, label: str) -> Plan:
     if data[4:6] != b"ET":
         raise ValueError(
-            f"{label} is not an ExecuTorch program{what_it_is(data[:12])}. "
+            f"{label} is not an ExecuTorch program: it is {identify(data)}. "
             "Pass the .pte file: the buffer of what to_executorch() returned."
         )
     try:

@@ -1,11 +1,15 @@
 """Moves columns between a conformed table and NumPy. Text is handled once per distinct value."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from .._guest import ignoring
 
 BLOCK = 16_384  # rows whose temporaries fit the processor's cache
 _DTYPES = {pa.bool_().id: np.bool_, pa.int32().id: np.int32, pa.int64().id: np.int64}
@@ -23,6 +27,10 @@ class Text(NamedTuple):
         distinct: dict[str, int] = {}
         renumbered = [-1 if value is None else distinct.setdefault(value, len(distinct)) for value in values]
         return cls(look_up(np.array([*renumbered, -1], np.int32), codes, out), list(distinct))
+
+    @classmethod
+    def repeated(cls, value: str, size: int) -> "Text":
+        return cls(np.zeros(size, np.int32), [value])
 
     def map(self, function: Callable[[str], str | None]) -> "Text":
         return Text.of(self.codes, [function(value) for value in self.values])
@@ -63,6 +71,13 @@ class Text(NamedTuple):
     def to_list(self) -> list[str | None]:
         values = [*self.values, None]
         return [values[code] for code in self.codes.tolist()]
+
+    def compacted(self) -> "Text":
+        """Without the values that no row has."""
+        used = np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:]
+        return Text.of(
+            self.codes, [value if kept else None for value, kept in zip(self.values, used, strict=True)]
+        )
 
     def to_arrow(self) -> pa.DictionaryArray:
         indices = nullable(self.codes.astype(np.int32, copy=False), self.codes >= 0)
@@ -147,6 +162,11 @@ def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return combined, examples
 
 
+def numbering(*first: Hashable) -> defaultdict[Any, int]:
+    """A dictionary that gives each new key the next number."""
+    return defaultdict(count(len(first)).__next__, zip(first, count()))
+
+
 def ordinals(keys: np.ndarray) -> np.ndarray:
     """For each row, the number of earlier rows that have its key."""
     order, found = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int64)
@@ -154,9 +174,9 @@ def ordinals(keys: np.ndarray) -> np.ndarray:
     return found
 
 
-def sum_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+def sum_by(groups: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
     """Exact integer sums, which ``np.bincount`` would round."""
-    sums = np.zeros(count, np.int64)
+    sums = np.zeros(size, np.int64)
     np.add.at(sums, groups, values.astype(np.int64, copy=False))
     return sums
 
@@ -190,12 +210,17 @@ def _to_numpy(array: pa.Array, null: int) -> np.ndarray:
     return np.where(_valid(array), values, dtype.type(null)) if nulls else values
 
 
-def tensors_of(shapes: str | None, dtypes: str | None) -> list[tuple[str, Any]]:
-    """The dtype and the shape of each tensor among an op's arguments, those in lists included."""
+def tensors_of(shapes: str | None, dtypes: str | None) -> list[tuple[str, list[Any]]] | None:
+    """The dtype and the shape of each tensor among an op's arguments, those in lists included.
 
-    def flatten(shape: Any, dtype: Any) -> list[tuple[str, Any]]:
+    None if the two say something else, as they may after a callback or in a damaged file.
+    """
+
+    def flatten(shape: Any, dtype: Any) -> list[tuple[str, list[Any]]]:
         if isinstance(dtype, list):
             return [tensor for pair in zip(shape, dtype, strict=False) for tensor in flatten(*pair)]
-        return [(str(dtype), shape)] if dtype else []
+        return [(str(dtype), list(shape))] if dtype else []
 
-    return flatten(json.loads(shapes or "[]"), json.loads(dtypes or "[]"))
+    with ignoring(ValueError, TypeError, RecursionError):
+        return flatten(json.loads(shapes or "[]"), json.loads(dtypes or "[]"))
+    return None

@@ -6,6 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
+_FILLED_BY_OPTIONS = ("shapes", "bytes", "stack", "flops", "module")
+
+
+def options_shown_by(events: Any) -> dict[str, bool]:
+    """For each option, whether its column of an event table holds anything."""
+    pairs = zip(OPTIONS, _FILLED_BY_OPTIONS, strict=True)
+    return {option: events[column].null_count < len(events) for option, column in pairs}
 
 
 @dataclass
@@ -27,6 +34,15 @@ class Metadata:
         if not self.dropped:
             return list(self.notes)
         return [f"{self.dropped:,} events were dropped at a limit, and are in no total.", *self.notes]
+
+    def require(self, option: str | None, what: str) -> None:
+        if option is not None and option not in self.options:
+            raise ValueError(f"{what} needs a profile recorded with {option}=True")
+
+    def lost_until_ns(self) -> int | None:
+        """The time up to which a full ring has overwritten events, if it has."""
+        until = self.extra.get("lost_until_ns")
+        return until if isinstance(until, int) else None
 
     def processes(self) -> list[dict[str, Any]]:
         """The captures that a merged profile was made of, each with its rank and host."""

@@ -1,11 +1,13 @@
 """The columns of the event table. docs/source/events.rst says what each holds."""
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
+from .._guest import raise_if_the_jobs
+
+FRAME = "frame"  # the kind of a Python call in a torch.profiler trace, until a pass makes stacks of those
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
 SCHEMA = pa.schema(
@@ -81,72 +83,35 @@ def conform(events: object) -> pa.Table:
 
 def take(events: pa.Table, rows: np.ndarray) -> pa.Table:
     """The given rows of a conformed table. Unlike ``Table.take``, it spends nothing on empty columns."""
-    indices = pa.array(rows)
-    filled = [name for name in events.column_names if name in REQUIRED or not is_default(events, name)]
-    return conform(pa.table({name: events[name].take(indices) for name in filled}))
+    return conform(without_defaults(events).take(rows))
+
+
+def without_defaults(events: pa.Table) -> pa.Table:
+    """Only the columns that :func:`conform` could not put back."""
+    return events.select(
+        [name for name in events.column_names if name in REQUIRED or not is_default(events, name)]
+    )
 
 
 def concatenate(*tables: pa.Table) -> pa.Table:
     """Conformed tables as one. ``parent`` is stale until the result is nested again."""
-    names = dict.fromkeys(name for table in tables for name in table.column_names)
-    filled = [
-        name
-        for name in names
-        if name in REQUIRED or any(name in t.column_names and not is_default(t, name) for t in tables)
-    ]
-    parts = [table.select([name for name in filled if name in table.column_names]) for table in tables]
-    return conform(pa.concat_tables(parts, promote_options="default"))
+    return conform(pa.concat_tables(map(without_defaults, tables), promote_options="default"))
 
 
-def splice(
-    events: pa.Table, added: Mapping[str, np.ndarray | list[str]], places: np.ndarray, removed: np.ndarray
-) -> pa.Table:
-    """Puts a few rows in before the rising ``places`` and takes a few out, with one copy of the rest."""
-    edits = [(place, False, number) for number, place in enumerate(places.tolist())]
-    pieces, row = [], 0  # each holds whether it is of the added rows, its first row and its length
-    for place, removes, number in sorted(edits + [(place, True, 0) for place in removed.tolist()]):
-        pieces += [(False, row, place - row)] + [(True, number, 1)] * (not removes)
+def splice(events: pa.Table, added: pa.Table, places: np.ndarray, removed: np.ndarray) -> pa.Table:
+    """Puts a few rows in before the rising ``places``, and takes a few out, with one copy of the rest."""
+    both = pa.concat_tables([without_defaults(events), added], promote_options="default").unify_dictionaries()
+    edits = [(place, False, len(events) + number) for number, place in enumerate(places.tolist())]
+    pieces, row = [], 0
+    for place, removes, new in sorted(edits + [(place, True, 0) for place in removed.tolist()]):
+        pieces += [both.slice(row, place - row), both.slice(new, int(not removes))]
         row = place + removes
-    pieces.append((False, row, len(events) - row))
-    pieces = [piece for piece in pieces if piece[2]] or pieces
-
-    def join(old: pa.Array, new: pa.Array) -> pa.Array:
-        return pa.concat_arrays([(new if is_added else old).slice(first, n) for is_added, first, n in pieces])
-
-    def join_text(old: pa.DictionaryArray, new: list[str | None]) -> pa.DictionaryArray:
-        """The old codes stay valid, since new values go last."""
-        values = old.dictionary
-        known = dict(zip(values.to_pylist(), itertools.count())) if any(v is not None for v in new) else {}
-        codes = [None if value is None else known.setdefault(value, len(known)) for value in new]
-        if len(known) > len(values):
-            values = pa.concat_arrays([values, pa.array(list(known)[len(values) :], values.type)])
-        indices = join(old.indices, pa.array(codes, old.type.index_type))
-        return pa.DictionaryArray.from_arrays(indices, values, safe=False)
-
-    size = len(events) + len(places) - len(removed)
-    default, default_of_added, columns = _defaults(size), _defaults(len(places)), {}
-    for name, column in zip(events.column_names, events.columns, strict=True):
-        new = added.get(name)
-        if new is None and _is_default(column, name):
-            columns[name] = column if size == len(events) else default(name)
-            continue
-        old = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        if isinstance(old, pa.DictionaryArray):
-            columns[name] = join_text(old, [None] * len(places) if new is None else list(new))
-        elif new is not None:
-            columns[name] = join(old, pa.array(new))
-        else:
-            blank = default_of_added(name) if name in _FIELDS else pa.nulls(len(places), old.type)
-            columns[name] = join(old, blank)
-    return pa.Table.from_arrays([*columns.values()], schema=events.schema)
+    return conform(pa.concat_tables([*pieces, both.slice(row, len(events) - row)]))
 
 
 def is_default(events: pa.Table, name: str) -> bool:
     """Whether a column of the schema holds only what leaving it out would give."""
-    return _is_default(events[name], name)
-
-
-def _is_default(column: pa.ChunkedArray, name: str) -> bool:
+    column = events[name]
     if name in _ZERO_BY_DEFAULT:
         return not np.count_nonzero(np.frombuffer(column.chunk(0).buffers()[1] or b"", np.uint8))
     return name in _FIELDS and column.null_count == len(column)
@@ -191,6 +156,7 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field, default: Callable[
         elif array.type != TEXT or not _has_distinct_values(array):
             array = array.cast(pa.string()).dictionary_encode()
     except pa.ArrowException as error:
+        raise_if_the_jobs(error)
         raise ValueError(f"the column {field.name} must hold {_describe(field)}: {error}") from None
     if array.null_count and field.name in _ZERO_BY_DEFAULT:
         return array.fill_null(pa.scalar(0).cast(field.type))

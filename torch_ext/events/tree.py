@@ -1,10 +1,12 @@
 """Questions about which event holds which, for a table whose ``parent`` column is filled."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
 from . import schema
-from .columns import BLOCK, group, look_up, nullable, numbers, put, text
+from .columns import BLOCK, group, look_up, nullable, numbers, present, put, text
 
 
 def tracks(events: pa.Table) -> np.ndarray:
@@ -49,6 +51,26 @@ def time_order(start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
         places = np.union1d(tied, tied + 1)
         order[places] = order[places][np.lexsort((-duration[order[places]], start[places]))]
     return order
+
+
+def is_nested(events: pa.Table) -> bool:
+    """False if another tool has filtered or reordered the rows, so that ``parent`` is stale."""
+    start, parent = numbers(events, "start_ns"), numbers(events, "parent", -1)
+    in_order = (start[1:] >= start[:-1]).all() and ((parent >= -1) & (parent < np.arange(len(parent)))).all()
+    return bool(
+        in_order and numbers(events, "duration_ns")[parent < 0].sum() == numbers(events, "self_ns").sum()
+    )
+
+
+def merge(tables: Sequence[pa.Table]) -> pa.Table:
+    """Nested tables as one, in order of start."""
+    if len(tables) == 1:
+        return tables[0]
+    events, sizes = schema.concatenate(*tables), list(map(len, tables))
+    parent = numbers(events, "parent") + np.repeat(np.cumsum(sizes) - sizes, sizes).astype(np.int32)
+    events = put(events, parent=nullable(parent, present(events, "parent")))
+    order = time_order(numbers(events, "start_ns"), numbers(events, "duration_ns"))
+    return events if order is None else take_with_parents(events, order)
 
 
 def take_with_parents(events: pa.Table, rows: np.ndarray) -> pa.Table:

@@ -24,6 +24,15 @@ def parse_bytes(size: str) -> int | None:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " "))
 
 
+def shortened(name: str, longest: int) -> str:
+    """Keeps both ends, since long names tend to differ in the last part."""
+    return name if len(name) <= longest else f"{name[: longest * 2 // 3 - 3]}...{name[-(longest // 3) :]}"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     power = 0
     while abs(value) >= base - 0.5 and power < len(units) - 1:

@@ -1,13 +1,33 @@
-"""Writing a file so that it is whole or untouched."""
+"""Opens a file or a pipe to read, and writes a file so that it is whole or untouched."""
 
 import contextlib
 import os
 import shutil
+import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from .._guest import ignoring
+
 PathLike = str | os.PathLike[str]
+MAX_BYTES = 8 << 30  # of a pipe, and of a trace once it is unpacked
+
+
+@contextlib.contextmanager
+def open_input(path: PathLike) -> Iterator[BinaryIO]:
+    """``"-"`` is standard input. The readers need to seek, so a pipe is first copied to a temporary file."""
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        if file.seekable():
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            while block := file.read(1 << 20):
+                if copy.write(block) and copy.tell() > MAX_BYTES:
+                    raise ValueError(f"{path} holds more than {MAX_BYTES >> 30} GiB, the limit for a pipe")
+            copy.seek(0)
+            yield copy
 
 
 @contextlib.contextmanager
@@ -37,5 +57,5 @@ def atomic_write(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
             raise
         raise OSError(error.errno, error.strerror, asked) from None
     finally:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             os.unlink(temporary)

@@ -3,20 +3,29 @@
 import os
 
 from ..events.metadata import Metadata
-from . import parquet, spool
+from . import format_of, parquet
 from .files import PathLike
 from .logdir import RUNS
 
 _TRACE_SUFFIXES = (".json", ".json.gz", ".json.zst")
 
 
-def absolute(path: PathLike) -> str:
+def _absolute(path: PathLike) -> str:
     return os.path.abspath(os.path.expanduser(os.fspath(path)))
+
+
+def profiles_at(path: str) -> list[str]:
+    """The file itself, or those of a folder."""
+    return (
+        find_profiles(path)[0]
+        if os.path.isdir(_absolute(path))
+        else [path if path == "-" else _absolute(path)]
+    )
 
 
 def find_profiles(path: PathLike) -> tuple[list[str], list[str]]:
     """The files of a folder; or else of its latest TensorBoard run; or else of its subfolders. Also notes."""
-    root = absolute(path)
+    root = _absolute(path)
     if own := _profiles(_entries(root)):
         return own, []
     runs = root if root.endswith(f"/{RUNS}") else os.path.join(root, RUNS)
@@ -30,7 +39,10 @@ def find_profiles(path: PathLike) -> tuple[list[str], list[str]]:
 
 def saved_metadata(path: str) -> Metadata | None:
     """The metadata of a saved profile, which needs none of its events. None for another kind of file."""
-    return parquet.read_metadata(path) if _head(path).startswith(parquet.MAGIC) else None
+    if not os.path.isfile(path) or _format_name(path) != "parquet":
+        return None
+    with open(path, "rb") as file:
+        return parquet.read_metadata(file, path)
 
 
 def _entries(folder: str) -> list[str]:
@@ -41,18 +53,16 @@ def _entries(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if not name.startswith(".")]
 
 
-def _head(path: str) -> bytes:
+def _format_name(path: str) -> str:
     with open(path, "rb") as file:
-        return file.read(len(spool.MAGIC))
+        return format_of(file).name
 
 
 def _profiles(paths: list[str]) -> list[str]:
     """Saved profiles, then spools. A file that is named as one counts too, so that its damage is reported."""
-    heads = {path: _head(path) for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)}
-    saved = [
-        path for path, head in heads.items() if head.startswith(parquet.MAGIC) or path.endswith(".parquet")
-    ]
-    return saved + [path for path, head in heads.items() if head == spool.MAGIC and path not in saved]
+    names = {path: _format_name(path) for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)}
+    saved = [path for path, name in names.items() if name == "parquet" or path.endswith(".parquet")]
+    return saved + [path for path, name in names.items() if name == "spool" and path not in saved]
 
 
 def _traces(paths: list[str]) -> list[str]:

@@ -7,13 +7,11 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
+from .._guest import ignoring
 from ..events.metadata import Metadata
 from .files import PathLike, atomic_write
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 RUNS = "plugins/profile"
 XSPACE_SUFFIX = ".xplane.pb"
@@ -62,7 +60,7 @@ class Logdir:
         """Ranks often finish at the same moment. Where there are no locks, they may begin two runs."""
         with contextlib.ExitStack() as stack:
             if _is_local(self._files):
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     descriptor = os.open(self._runs, os.O_RDONLY)
                     stack.callback(os.close, descriptor)
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -114,18 +112,6 @@ def file_name(text: str) -> str:
 
 def process_name(metadata: Metadata) -> str:
     return file_name(metadata.host) + ("" if metadata.rank is None else f"_rank{metadata.rank}")
-
-
-def save_in_folder(events: "pa.Table", metadata: Metadata, folder: PathLike) -> str:
-    """Saves a profile under a name that no other rank or capture has, and returns its path."""
-    from .parquet import write_profile
-
-    folder = os.path.expanduser(os.fspath(folder))
-    os.makedirs(folder, exist_ok=True)
-    name = f"{process_name(metadata)}.{metadata.pid}.{metadata.origin_unix_ns}{PROFILE_SUFFIX}"
-    with atomic_write(os.path.join(folder, name)) as file:
-        write_profile(events, metadata, file)
-    return os.path.join(folder, name)
 
 
 def _is_local(files: Any) -> bool:

@@ -1,23 +1,30 @@
 """The saved profile: the event table as Parquet, with a version and the metadata in its footer."""
 
+import contextlib
 import json
+import os
+import re
+from collections.abc import Iterator
 from typing import BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from .._guest import raise_if_the_jobs
 from ..events import schema
 from ..events.columns import numbers
-from ..events.metadata import Metadata
-from ..passes.nesting import nest
-from .files import PathLike
+from ..events.metadata import Metadata, options_shown_by
+from .files import PathLike, atomic_write
+from .logdir import PROFILE_SUFFIX, process_name
 
 FORMAT_VERSION = 1
-MAGIC = b"PAR1"
 _KEY = b"torch_ext"
 _RISING = ("start_ns", "parent", "step", "sequence")
 _SCATTERED = ("duration_ns", "self_ns")
+_METADATA_IS_GONE = (
+    "Another tool has saved this profile without its metadata. The host, the wall-clock time, the names of "
+    "threads, the notes and the count of dropped events are gone."
+)
 
 
 def write_profile(events: pa.Table, metadata: Metadata, file: BinaryIO) -> None:
@@ -33,61 +40,67 @@ def write_profile(events: pa.Table, metadata: Metadata, file: BinaryIO) -> None:
     )
 
 
-def read_metadata(path: PathLike) -> Metadata:
-    """Reads the footer alone."""
-    with open(path, "rb") as file:
-        return _metadata(_open(file, path), path)
+def save_profile(events: pa.Table, metadata: Metadata, path: PathLike) -> str:
+    """In a folder, the file gets a name that no other rank or capture has."""
+    path = os.fspath(path)
+    if os.path.isdir(folder := os.path.expanduser(path)) or path.endswith("/"):
+        os.makedirs(folder, exist_ok=True)
+        name = f"{process_name(metadata)}.{metadata.pid}.{metadata.origin_unix_ns}{PROFILE_SUFFIX}"
+        path = os.path.join(folder, name)
+    with atomic_write(path) as file:
+        write_profile(events, metadata, file)
+    return path
 
 
-def read_profile(path: PathLike) -> tuple[pa.Table, Metadata]:
-    with open(path, "rb") as file:
-        return read_stream(file, path)
-
-
-def read_stream(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
-    """``path`` names the file in errors."""
-    parquet = _open(file, path)
-    metadata = _metadata(parquet, path)
-    try:
-        table = parquet.read(use_threads=False)
-        table.validate(full=True)
-        if len(table) != parquet.metadata.num_rows:
-            raise ValueError("rows are missing")
-        events = schema.conform(table)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise _damaged(path, error) from None
-    start = numbers(events, "start_ns")
-    parent = numbers(events, "parent", -1)
-    # Another tool may have filtered or reordered the rows and kept the footer.
-    in_order = (start[1:] >= start[:-1]).all() and ((parent >= -1) & (parent < np.arange(len(parent)))).all()
-    roots_ns = numbers(events, "duration_ns")[parent < 0].sum()
-    return events if in_order and roots_ns == numbers(events, "self_ns").sum() else nest(events), metadata
-
-
-def _open(file: BinaryIO, path: PathLike) -> pq.ParquetFile:
-    try:
-        # Reading ahead leaves Arrow's threads holding the Python file, which can abort the process at exit.
-        return pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise _damaged(path, error) from None
-
-
-def _metadata(parquet: pq.ParquetFile, path: PathLike) -> Metadata:
-    footer = (parquet.metadata.metadata or {}).get(_KEY)
-    if footer is None:
-        raise ValueError(f"{path} is a Parquet file, but not a profile that torch_ext saved")
-    try:
-        fields = json.loads(footer)
-        version = int(fields["format_version"])
-        if version <= FORMAT_VERSION:
-            return Metadata.from_dict(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(path, error) from None
+def read_metadata(file: BinaryIO, path: PathLike) -> Metadata | None:
+    """Reads the footer alone. None if another tool has saved the table without it."""
+    with _reading(file, path) as parquet:
+        footer = (parquet.metadata.metadata or {}).get(_KEY)
+        fields = None if footer is None else json.loads(footer)
+        if fields is None or (version := int(fields["format_version"])) <= FORMAT_VERSION:
+            return None if fields is None else Metadata.from_dict(fields)
     raise ValueError(
         f"{path} has format version {version}, and this torch_ext reads up to {FORMAT_VERSION}. "
         "Upgrade torch_ext to open it."
     )
 
 
-def _damaged(path: PathLike, error: Exception) -> ValueError:
-    return ValueError(f"{path} is a damaged or truncated profile: {error}")
+def read_profile(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
+    """``path`` names the file in errors."""
+    metadata = read_metadata(file, path)
+    with _reading(file, path) as parquet:
+        if metadata is not None or {*schema.REQUIRED} <= {*parquet.schema_arrow.names}:
+            # pandas saves the numbers of the rows that a filter has left as a column.
+            names = [name for name in parquet.schema_arrow.names if name != "__index_level_0__"]
+            table = parquet.read(names, use_threads=False)
+            table.validate(full=True)
+            if len(table) != parquet.metadata.num_rows:
+                raise ValueError("rows are missing")
+            events = schema.conform(table)
+            return events, metadata or _metadata_shown_by(events)
+    raise ValueError(f"{path} is a Parquet file, but not a profile that torch_ext saved")
+
+
+def _metadata_shown_by(events: pa.Table) -> Metadata:
+    ranks = events["rank"].unique().sort().to_pylist()
+    return Metadata(
+        source="an unknown source",
+        rank=ranks[0] if len(ranks) == 1 else None,
+        duration_ns=int((numbers(events, "start_ns") + numbers(events, "duration_ns")).max(initial=0)),
+        options=[option for option, is_on in options_shown_by(events).items() if is_on],
+        notes=[_METADATA_IS_GONE],
+        extra={"ranks": [{"rank": rank} for rank in ranks]} if len(ranks) > 1 else {},
+    )
+
+
+@contextlib.contextmanager
+def _reading(file: BinaryIO, path: PathLike) -> Iterator[pq.ParquetFile]:
+    """Reports a failure in the block as damage, unless the machine is what failed."""
+    try:
+        # Reading ahead leaves Arrow's threads holding the Python file, which can abort the process at exit.
+        yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        raise_if_the_jobs(error)
+        if re.search("bad_alloc|not enough memory", str(error)):  # as Thrift and zstd put it
+            raise MemoryError(str(error)) from None
+        raise ValueError(f"{path} is a damaged or truncated profile: {error}") from None

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import group, numbers, sum_by, text
+from ..events.metadata import Metadata
 from .files import PathLike, atomic_write
 
 _SEPARATORS = re.compile(r"[;\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-def export_stacks(events: pa.Table, path: PathLike) -> None:
+def export_stacks(events: pa.Table, metadata: Metadata, path: PathLike) -> None:
     """Writes a line for each stack and op: the frames, then the op's self time in nanoseconds."""
     stack, name = text(events, "stack"), text(events, "name")
     rows = np.flatnonzero(text(events, "kind").among("op"))

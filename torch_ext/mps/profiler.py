@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import emulator
-from .._guest import warn_user
+from .._guest import raise_if_the_jobs, warn_user
 from ..capture import device_errors
 from ..capture import profiler as capture
-from ..capture.recording import BusyError, is_busy
+from ..capture.options import Options
+from ..capture.recording import BusyError
 from ..result import Profile
 from . import _signposts
 from ._metal import require_metal
@@ -20,64 +23,32 @@ from ._metal import require_metal
 __all__ = ["is_capturing_metal", "is_metal_capture_enabled", "metal_capture", "profile", "start", "stop"]
 
 _lock = threading.RLock()
-_running: "_DeviceProfile | None" = None
+_running: capture.profile | None = None
 
 
-class _DeviceProfile(capture.profile):
-    """A profile with a track for the device, which may wait for it and run torch's own tracer."""
-
-    def __init__(
-        self, mode: str, wait_until_completed: bool, signposts: bool | None = None, **options: Any
-    ) -> None:
-        super().__init__(**options)
-        if not isinstance(signposts, bool | None):
-            raise TypeError(f"signposts must be True, False or None, not {signposts!r}")
-        modes = "".join(mode.lower().split()).split(",")
-        if not set(modes) <= {"interval", "event"}:
-            raise RuntimeError(
-                f"Invalid Signpost trace mode: {mode!r}. Use 'interval', 'event' or 'interval,event'."
-            )
-        self._options = dataclasses.replace(
-            self._options,
-            device_spans="interval" in modes,
-            device_instants="event" in modes,
-            wait_until_completed=bool(wait_until_completed),
-        )
-        self._signposts, self._hooks = signposts, contextlib.ExitStack()
-
-    def start(self) -> capture.profile:
-        global _running
-        with _lock, contextlib.ExitStack() as hooks:
-            if _running is not None:
-                raise BusyError(
-                    "Tracing Signposts is already enabled. Only one profile may be run at a time."
-                )
-            if is_busy():
-                raise BusyError("Only one profile may be run at a time.")
+@contextlib.contextmanager
+def _on_device(
+    handle: "weakref.ref[capture.profile]", options: Options, signposts: bool | None
+) -> Iterator[None]:
+    global _running
+    waits = options.wait_until_completed
+    try:
+        _running = handle()
+        with contextlib.ExitStack() as hooks:
             try:
                 emulator.ensure_device()
             except RuntimeError as error:
+                raise_if_the_jobs(error)
                 warn_user(f"{error} Only host ops are recorded.")
             else:
-                waits = self._options.wait_until_completed
-                hooks.enter_context(_signposts.tracing(self._signposts, self._options.mps_mode, waits))
+                hooks.enter_context(_signposts.tracing(signposts, options.mps_mode, waits))
                 if waits:
                     hooks.enter_context(device_errors.raised_by_synchronize())
-            super().start()
-            _running, self._hooks = self, hooks.pop_all()
-        return self
-
-    def stop(self) -> Profile:
-        global _running
-        with _lock:
-            if _running is self:
-                _running = None
-            hooks = self._hooks.pop_all()
-        with hooks:
-            result = super().stop()
-        if self._options.wait_until_completed:
-            device_errors.raise_device_error()
-        return result
+            yield
+    finally:
+        _running = None
+    if waits:
+        device_errors.raise_device_error()
 
 
 def start(
@@ -98,7 +69,28 @@ def start(
             starts it only on the emulated device, and True warns. See :ref:`signposts`.
         options: Those of :class:`torch_ext.profile`.
     """
-    return _DeviceProfile(mode, wait_until_completed, signposts, **options).start()
+    handle = capture.profile(**options)
+    if not isinstance(signposts, bool | None):
+        raise TypeError(f"signposts must be True, False or None, not {signposts!r}")
+    modes = "".join(mode.lower().split()).split(",")
+    if not set(modes) <= {"interval", "event"}:
+        raise RuntimeError(
+            f"Invalid Signpost trace mode: {mode!r}. Use 'interval', 'event' or 'interval,event'."
+        )
+    controller = capture.controller_of(handle)
+    controller.options = dataclasses.replace(
+        controller.options,
+        device_spans="interval" in modes,
+        device_instants="event" in modes,
+        wait_until_completed=bool(wait_until_completed),
+    )
+    controller.surroundings = functools.partial(
+        _on_device, weakref.ref(handle), controller.options, signposts
+    )
+    with _lock:
+        if _running is not None:
+            raise BusyError("Tracing Signposts is already enabled. Only one profile may be run at a time.")
+        return handle.start()
 
 
 def stop() -> Profile | None:
@@ -107,8 +99,7 @@ def stop() -> Profile | None:
     With nothing running it returns None, as torch's does. If ``wait_until_completed`` met a GPU error that
     has not been raised yet, this raises it. The profile that :func:`start` returned can still be read.
     """
-    with _lock:
-        running = _running
+    running = _running
     return None if running is None else running.stop()
 
 
@@ -121,8 +112,8 @@ def profile(
     **options: Any,
 ) -> Iterator[capture.profile]:
     """Profiles a ``with`` block, and yields the profile. The arguments are :func:`start`'s."""
-    with _DeviceProfile(mode, wait_until_completed, signposts, **options) as running:
-        yield running
+    with contextlib.ExitStack() as stack:
+        yield stack.push(start(mode, wait_until_completed, signposts=signposts, **options))
 
 
 def is_metal_capture_enabled() -> bool:

@@ -60,7 +60,7 @@ def _mark_as_forward(events: pa.Table, makers: np.ndarray) -> pa.Table:
     makers = makers[text(events, "module").codes[makers] < 0]
     while (nested := is_op[parent[makers]]).any():
         makers[nested] = parent[makers[nested]]
-    forward = Text(np.zeros(len(makers), np.int32), ["forward"])
+    forward = Text.repeated("forward", len(makers))
     return put(events, phase=text(events, "phase").overlaid(makers, forward)) if len(makers) else events
 
 

@@ -1,4 +1,4 @@
-"""Runs post-processing callbacks, ours and the user's alike."""
+"""The user's ``post_process`` callbacks."""
 
 from collections.abc import Callable, Iterable
 
@@ -23,29 +23,10 @@ def checked_callbacks(post_process: Callback | Iterable[Callback] | None) -> lis
     return given
 
 
-def run_callbacks(events: pa.Table, callbacks: Iterable[Callback]) -> tuple[pa.Table, list[str]]:
-    """Passes a nested table through each callback. One that fails is skipped, and named in the list."""
-    failures = []
-    for callback in callbacks:
-        try:
-            result = callback(events)
-            # Ours keep to the schema and move no row, and checking costs more than most of them do.
-            if str(getattr(callback, "__module__", "")).startswith(f"{__package__}."):
-                events = result
-            elif result is not events:
-                result = schema.conform(result)
-                unmoved = all(_same(result[name], events[name]) for name in _DECIDE_NESTING)
-                events = result if unmoved else nest(result)
-        except Exception as error:
-            name = getattr(callback, "__qualname__", None) or repr(callback)
-            failures.append(f"The post_process callback {name} was skipped: {type(error).__name__}: {error}")
-    return events, failures
-
-
-def _same(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
-    def place(column: pa.ChunkedArray) -> tuple[int, ...]:
-        array = column.chunk(0)
-        return (len(array), array.offset, *(buffer.address if buffer else 0 for buffer in array.buffers()))
-
-    shares_memory = not pa.types.is_dictionary(one.type) and place(one) == place(other)
-    return shares_memory or bool(one.equals(other))
+def run_callback(callback: Callback, events: pa.Table) -> pa.Table:
+    """Raises ValueError if what the callback returns is no event table."""
+    result = callback(events)
+    if result is events:
+        return events
+    result = schema.conform(result)
+    return result if all(result[name].equals(events[name]) for name in _DECIDE_NESTING) else nest(result)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import group, nullable, numbers, present, put, text
+from .._guest import raise_if_the_jobs
+from ..events.columns import group, has_any, nullable, numbers, present, put, text
 from ..events.tree import inside, nearest
 
 Shape = list[int]
@@ -107,6 +108,8 @@ _COMPOSITES: dict[str, Formula] = {"linear": _linear, "linear_backward": _linear
 
 def count_flops(events: pa.Table) -> pa.Table:
     """Fills ``flops`` from ``shapes``, and from the ``arguments`` attribute where shapes do not suffice."""
+    if has_any(events, "flops"):  # the source has counted them
+        return events
     name, parent = text(events, "name"), numbers(events, "parent", -1)
     usable = text(events, "kind").among("op") & present(events, "shapes")
     is_kernel = usable & name.where(lambda value: value.removeprefix("aten::") in _KERNELS)
@@ -128,6 +131,7 @@ def _count(name: Any, shapes: Any, attributes: str | None) -> int:
     try:
         values = json.loads(attributes or "{}").get("arguments", {})
         count = formula(json.loads(shapes), {int(place): value for place, value in values.items()})
-    except (LookupError, TypeError, ValueError, ZeroDivisionError):
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise_if_the_jobs(error)
         return -1  # the op was given bad arguments, and raised
     return count if 0 <= count < 2**63 else -1

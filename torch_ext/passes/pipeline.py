@@ -1,31 +1,128 @@
-"""The way from a source's raw rows to a finished event table."""
+"""The order of the passes, and the way that one capture's rows take through them."""
 
-from collections.abc import Sequence
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 
+from .._guest import raise_if_the_jobs, warn_user
 from ..events import schema
 from ..events.metadata import Metadata
 from .attribution import charge_backward, charge_memory, find_lines, inherit_modules
-from .callbacks import Callback
+from .callbacks import Callback, run_callback
 from .flops import count_flops
+from .frames import resolve_frames
+from .launches import charge_device_rows
 from .nesting import nest
-from .signposts import follow_ops
+from .signposts import add_device_rows, follow_ops
 from .steps import add_step_spans, assign_phases, assign_steps
 
-# Our callbacks that say where each event belongs. They write only module, stack, line, phase and step.
-PLACING = (inherit_modules, charge_backward, follow_ops, find_lines, assign_phases, assign_steps)
+BUG = "torch_ext has a bug"  # the tests turn a warning that starts so into an error
+
+# These fill only module, stack, line, phase and step. They come last, and the table by op does not wait for
+# them: they would add two thirds to its time.
+_PLACING = (inherit_modules, charge_backward, follow_ops, find_lines, assign_phases, assign_steps)
 
 
-def with_steps(rows: pa.Table) -> pa.Table:
-    """One rank's rows, in any order and with any of the optional columns, ready to nest."""
-    return add_step_spans(schema.conform(rows))
+def _passes(metadata: Metadata, extra: Sequence[Callback]) -> list[Callback]:
+    """Each leaves a table alone that has nothing for it to do."""
+    return [
+        resolve_frames,
+        charge_device_rows,
+        partial(add_device_rows, mode=str(metadata.extra.get("mps_mode", ""))),
+        partial(add_step_spans, lost_until_ns=metadata.lost_until_ns()),
+        nest,
+        charge_memory,
+        *([count_flops] if "with_flops" in metadata.options else []),
+        *extra,
+        *_PLACING,
+    ]
 
 
-def arrange(rows: pa.Table) -> pa.Table:
-    return nest(with_steps(rows))
+class _Progress(NamedTuple):
+    events: pa.Table
+    metadata: Metadata
+    passes: Sequence[Callback]  # those still to run
+    callbacks: Sequence[Callback]
 
 
-def costing(metadata: Metadata) -> Sequence[Callback]:
-    """Our callbacks that fill what totals by op need."""
-    return [charge_memory, count_flops] if "with_flops" in metadata.options else [charge_memory]
+class Pipeline:
+    """Works when it is asked for the events, and no further than needed.
+
+    Each step replaces the progress in one assignment. So after Ctrl-C the next call goes on from there.
+
+    Args:
+        source: gives the raw rows. It is dropped, with the memory that it holds, once it has.
+        extra: passes that only this source needs.
+        callbacks: the user's, which run last.
+    """
+
+    def __init__(
+        self,
+        source: Callable[[], tuple[pa.Table, Metadata]],
+        extra: Sequence[Callback] = (),
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        def begin() -> _Progress:
+            rows, metadata = source()
+            return _Progress(schema.conform(rows), metadata, _passes(metadata, extra), callbacks)
+
+        self._state: Callable[[], _Progress] | _Progress = begin
+        self._lock = threading.RLock()
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._progress().metadata
+
+    def count_rows(self) -> int:
+        """Takes the rows from the source, if it has not yet, and runs no pass."""
+        return len(self._progress().events)
+
+    def read(self, placed: bool = True) -> pa.Table:
+        with self._lock:
+            left = 0 if placed or self._progress().callbacks else len(_PLACING)
+            while len(self._progress().passes) > left:
+                self._run_pass()
+            while self._progress().callbacks:
+                self._run_callback()
+            return self._progress().events
+
+    def _progress(self) -> _Progress:
+        with self._lock:
+            if not isinstance(self._state, _Progress):
+                self._state = self._state()
+            return self._state
+
+    def _run_pass(self) -> None:
+        events, metadata, (run, *rest), callbacks = self._progress()
+        try:
+            self._state = _Progress(run(events), metadata, rest, callbacks)
+        except Exception as error:
+            raise_if_the_jobs(error)
+            note = (
+                f"{BUG}: its pass {getattr(run, 'func', run).__name__} failed with {error!r}. "
+                "The events are all there, but totals and findings may be wrong. Please report this."
+            )
+            self._state = _Progress(events, _noting(metadata, note), rest, callbacks)
+            warn_user(note)
+
+    def _run_callback(self) -> None:
+        events, metadata, _, (callback, *rest) = self._progress()
+        name = getattr(callback, "__qualname__", None) or repr(callback)
+        skipped = f"The post_process callback {name} was skipped"
+        # A callback runs at most once, since the user may have interrupted it for hanging.
+        self._state = _Progress(events, _noting(metadata, f"{skipped}: it was interrupted."), (), rest)
+        try:
+            self._state = _Progress(run_callback(callback, events), metadata, (), rest)
+        except Exception as error:
+            raise_if_the_jobs(error)
+            note = f"{skipped}: {type(error).__name__}: {error}"
+            self._state = _Progress(events, _noting(metadata, note), (), rest)
+            warn_user(note)
+
+
+def _noting(metadata: Metadata, note: str) -> Metadata:
+    return dataclasses.replace(metadata, notes=[*metadata.notes, note])

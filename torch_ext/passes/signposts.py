@@ -8,30 +8,25 @@ import pyarrow.compute as pc
 
 from ..events import schema
 from ..events.columns import Text, group, has_any, numbers, ordinals, present, put, tensors_of, text
-from ..events.metadata import Metadata
 
 _SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
 
 
-def add_device_rows(rows: pa.Table, metadata: Metadata) -> pa.Table:
+def add_device_rows(rows: pa.Table, mode: str) -> pa.Table:
     """A span for each op in mode ``interval``, and an instant at its end in mode ``event``."""
-    modes = str(metadata.extra.get("mps_mode", "")).split(",")
-    if "device" not in rows.column_names or modes == [""]:
+    if not mode or has_any(rows, "label"):  # a trace that we exported has these rows already
         return rows
-    rows = schema.conform(rows)
     ops = schema.take(
         rows, np.flatnonzero(text(rows, "kind").among("op") & text(rows, "device").among("mps"))
     )
     if len(ops) == 0:
         return rows
-    spans = put(
-        ops, kind=Text(np.zeros(len(ops), np.int32), ["device"]), op=text(ops, "name"), label=_labels(ops)
-    )
+    spans = put(ops, kind=Text.repeated("device", len(ops)), op=text(ops, "name"), label=_labels(ops))
     spans = schema.conform(spans.drop_columns(["sequence", "attributes"]))
     end = numbers(ops, "start_ns") + numbers(ops, "duration_ns")
     instants = put(spans, start_ns=end, duration_ns=np.zeros_like(end), instant=np.ones(len(ops), bool))
     tables = {"interval": spans, "event": schema.take(instants, np.flatnonzero(~numbers(ops, "unfinished")))}
-    return schema.concatenate(rows, *(table for mode, table in tables.items() if mode in modes))
+    return schema.concatenate(rows, *(table for name, table in tables.items() if name in mode.split(",")))
 
 
 def follow_ops(events: pa.Table) -> pa.Table:
@@ -66,7 +61,9 @@ def _labels(ops: pa.Table) -> pa.Array:
 
 
 def _tensors(shapes: str | None, dtypes: str | None) -> list[str]:
+    tensors = tensors_of(shapes, dtypes) or []
+
     def short(dtype: str) -> str:
         return _SHORT_DTYPES.get(dtype) or dtype[0] + dtype.lstrip(string.ascii_lowercase)
 
-    return [f"{short(dtype)}[{','.join(map(str, shape))}]" for dtype, shape in tensors_of(shapes, dtypes)]
+    return [f"{short(dtype)}[{','.join(map(str, shape))}]" for dtype, shape in tensors]

@@ -17,44 +17,48 @@ _PHASE_BY_PREFIX = {
 _BEGIN_A_PHASE = tuple(_PHASE_BY_PREFIX)
 
 
-def add_step_spans(events: pa.Table) -> pa.Table:
-    """Turns step marks, or else the optimizer's steps, into spans. For one rank's conformed table.
+def add_step_spans(events: pa.Table, lost_until_ns: int | None = None) -> pa.Table:
+    """Turns one rank's step marks, or else its optimizer's steps, into spans.
 
     A mark is an instant of kind ``step``, which ends the step that its ``step`` column numbers.
     """
-    kind = text(events, "kind")
     start, thread = numbers(events, "start_ns"), numbers(events, "thread")
-    is_step = kind.among("step")
-    is_mark = is_step & numbers(events, "instant") if is_step.any() else is_step
-    has_spans = (is_step & ~is_mark).any()
-    if is_mark.any():
-        ends = np.flatnonzero(is_mark)
-        ends = ends[np.argsort(start[ends], kind="stable")]
-        number = numbers(events, "step")[ends]
-    else:
-        ends = np.zeros(0, int) if has_spans else _optimizer_steps(events)
-        number = np.arange(len(ends))
+    is_step = text(events, "kind").among("step")
+    marks = np.flatnonzero(is_step & numbers(events, "instant"))
+    if is_step.sum() > len(marks):  # spans that the user made say more than marks
+        return schema.take(events, np.delete(np.arange(len(events)), marks)) if len(marks) else events
+    ends = _counted_marks(events, marks) if len(marks) else _optimizer_steps(events)
     if len(ends) == 0:
         return events
-    if has_spans:  # explicit spans say more than marks
-        return schema.take(events, np.flatnonzero(~is_mark))
-    owner = int(thread[ends[0]])
-    begin, end = _fit(events, owner, start[ends] + numbers(events, "duration_ns")[ends])
-    spans: dict[str, np.ndarray | list[str]] = {
-        "kind": ["step"] * len(end),
-        "name": [step_name(n) for n in number.tolist()],
-        "start_ns": begin,
-        "duration_ns": end - begin,
-        "thread": np.full(len(end), owner, np.int64),
+    number = numbers(events, "step")[ends]
+    if not len(marks):  # the recorder numbers an optimizer's steps only where earlier ones were lost
+        number = number[0] + np.arange(len(ends))
+    begin, end = _fit(events, thread[ends[0]], start[ends] + numbers(events, "duration_ns")[ends])
+    kept = np.arange(len(ends))
+    if lost_until_ns is not None:  # the first that is left has lost its start, and others may lack events
+        kept = kept[1:][begin[1:] >= lost_until_ns]
+    spans = {
+        "kind": Text.repeated("step", len(kept)).to_arrow(),
+        "name": Text.of(kept, list(map(step_name, number.tolist()))).to_arrow(),
+        "start_ns": begin[kept],
+        "duration_ns": (end - begin)[kept],
+        "thread": np.full(len(kept), thread[ends[0]]),
     }
-    # An unused column takes no memory, so it is left so where it can be. assign_steps counts from 0 itself.
-    if (rank := numbers(events, "rank")[ends]).any():
-        spans["rank"] = rank
-    if is_mark.any():
-        spans["step"] = number
+    # A column that is never filled takes no memory. assign_steps numbers the steps from 0 by itself.
+    filled = {"rank": numbers(events, "rank")[ends[kept]], "step": number[kept]}
+    if not len(marks) and lost_until_ns is None:
+        del filled["step"]
+    if not filled["rank"].any():
+        del filled["rank"]
     # Where the rows are in order already, these places keep them so, and spare nesting a sort.
-    places = np.maximum.accumulate(np.searchsorted(start, begin))
-    return schema.splice(events, spans, places, removed=np.flatnonzero(is_mark))
+    places = np.maximum.accumulate(np.searchsorted(start, begin[kept]))
+    return schema.splice(events, pa.table(spans | filled), places, removed=marks)
+
+
+def _counted_marks(events: pa.Table, marks: np.ndarray) -> np.ndarray:
+    """The marks in order, from the last step 0 on: a schedule counts anew at the first call of step()."""
+    marks = marks[np.argsort(numbers(events, "start_ns")[marks], kind="stable")]
+    return marks[np.flatnonzero(numbers(events, "step")[marks] == 0).max(initial=0) :]
 
 
 def _optimizer_steps(events: pa.Table) -> np.ndarray:

@@ -17,7 +17,7 @@ from ..events.metadata import Metadata
 from ..events.steps import step_name
 from ..formats import parquet
 from ..formats.xspace import encode_xspace, wire
-from ..result import Profile
+from ..result import Profile, from_rows, recorded_by
 from . import protocol
 from .protocol import CallError, Chunks, Request, Status
 from .service import Order
@@ -31,7 +31,7 @@ def prepare() -> None:
     """Loading a library holds the GIL, so all of that is done before any capture."""
     _native.load("recorder")
     rows = pa.table({"kind": ["op"], "name": ["op"], "start_ns": [0], "duration_ns": [1]})
-    _reply(Profile._from_rows(rows, Metadata()), 0, Order(Request(1, 0, 1, 0)))
+    _reply(from_rows(rows, Metadata()), 0, Order(Request(1, 0, 1, 0)))
 
 
 def _options(request: Request) -> Options:
@@ -65,18 +65,16 @@ def capture(order: Order) -> Chunks:
         raise CallError(Status.ALREADY_EXISTS, "the process started a profile of its own") from None
     finally:
         recording.abandon()
-    if request.host_level < 2:
-        rows = _without_ops(schema.conform(rows))
-    if len(rows) == 0:
-        return [protocol.encode("ProfileResponse", empty_trace=True)]
     _check(order)
     if metadata.dropped:
         metadata.notes.append(
             f"The capture was cut at the server's limit of {MAX_BYTES >> 20} MiB. "
             "Ask for less time or a lower host_tracer_level."
         )
-    profile = Profile._from_rows(rows, metadata, first=[_mark_partial_step])
+    profile = from_rows(rows, metadata, [_mark_partial_step], [_without_ops] * (request.host_level < 2))
     del rows
+    if len(profile.events) == 0:
+        return [protocol.encode("ProfileResponse", empty_trace=True)]
     # Timelines begin at the moment that the client named, so that those of its hosts line up.
     lateness = metadata.origin_unix_ns - request.start_unix_ns
     return _reply(profile, -lateness if 0 < lateness < _MOST_LATENESS_NS else 0, order)
@@ -103,10 +101,10 @@ def _mark_partial_step(events: pa.Table) -> pa.Table:
 
 def _reply(profile: Profile, zero_ns: int, order: Order) -> Chunks:
     _check(order)
-    tools = {protocol.XSPACE_TOOL: encode_xspace(profile.events, profile._metadata, zero_ns)}
+    tools = {protocol.XSPACE_TOOL: encode_xspace(profile.events, recorded_by(profile).metadata, zero_ns)}
     _check(order)
     saved = io.BytesIO()
-    parquet.write_profile(profile.events, profile._metadata, saved)
+    parquet.write_profile(profile.events, recorded_by(profile).metadata, saved)
     tools[protocol.PROFILE_TOOL] = [saved.getbuffer()]
     # The protobuf library would copy the data, holding the GIL.
     entries = [

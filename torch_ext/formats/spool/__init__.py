@@ -5,15 +5,15 @@ import errno
 import fcntl
 import os
 import uuid
+from typing import BinaryIO
 
 import pyarrow as pa
 
+from ..._guest import ignoring, raise_if_the_jobs
 from ...events.metadata import Metadata
 from ..files import PathLike
 from . import raw
 from .decode import decode
-
-MAGIC = raw.MAGIC
 
 
 def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
@@ -48,21 +48,18 @@ def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
 
 def _close(descriptor: int, spool: os.stat_result, unlock_in: int | None = None) -> None:
     """Does nothing if the job has closed the descriptor: the number may now be a file of its own."""
-    try:
-        if not os.path.samestat(os.fstat(descriptor), spool):
-            return
-    except OSError:
-        return
-    if os.getpid() == unlock_in:  # a child shares the lock, and may not have closed its copy yet
-        with contextlib.suppress(OSError):  # the file system had no lock to give
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+    with ignoring(OSError):
+        if os.path.samestat(os.fstat(descriptor), spool):
+            if os.getpid() == unlock_in:  # a child shares the lock, and may not have closed its copy yet
+                with ignoring(OSError):  # the file system had no lock to give
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
-def read_spool(path: PathLike) -> tuple[pa.Table, Metadata]:
-    with open(path, "rb") as file:
-        contents = file.read()  # not mapped: its writer may still be running
-    version = int.from_bytes(contents[len(MAGIC) :][:4], "little")
+def read_spool(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
+    """``path`` names the file in errors."""
+    contents = file.read()  # not mapped: its writer may still be running
+    version = int.from_bytes(contents[8:12], "little")
     if version > raw.FORMAT_VERSION:
         raise ValueError(
             f"{path} is a spool of format version {version}, and this torch_ext reads up to "
@@ -75,6 +72,7 @@ def read_spool(path: PathLike) -> tuple[pa.Table, Metadata]:
             raise ValueError(f"its last {capture.missing_chunks * raw.CHUNK_BYTES:,} bytes are missing")
         rows, metadata = decode(capture)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise_if_the_jobs(error)
         raise ValueError(f"{path} is a damaged or truncated spool: {error}") from None
     if not capture.stop_ticks:
         metadata.notes.append(

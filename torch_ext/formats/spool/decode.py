@@ -8,7 +8,6 @@ import pyarrow as pa
 from ...events.columns import BLOCK, Text, look_up, nullable
 from ...events.metadata import Metadata
 from ...events.steps import step_name
-from ...passes.signposts import add_device_rows
 from .raw import (
     CUT,
     DESCRIPTION,
@@ -71,7 +70,7 @@ def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
         columns["rank"] = np.full(len(kind), metadata.rank, np.int32)
     _add_losses(raw, metadata)
     rows = pa.table({name: c.to_arrow() if isinstance(c, Text) else c for name, c in columns.items()})
-    return add_device_rows(rows if keep is None else rows.filter(keep), metadata), metadata
+    return rows if keep is None else rows.filter(keep), metadata
 
 
 def _gather(raw: Raw) -> Fields:
@@ -101,7 +100,8 @@ def _add_times(columns: Columns, fields: Fields, flags: np.ndarray, raw: Raw, me
     end -= start
     cut = (flags & CUT) > 0
     if raw.dropped_until_ticks:
-        cut |= ~instant & (start <= raw.to_ns(raw.dropped_until_ticks))
+        metadata.extra["lost_until_ns"] = int(raw.to_ns(raw.dropped_until_ticks))
+        cut |= ~instant & (start <= metadata.extra["lost_until_ns"])
     elif raw.dropped:
         cut |= unfinished
     columns.update(start_ns=start, duration_ns=end, instant=instant, unfinished=unfinished, cut=cut)
@@ -130,6 +130,8 @@ def _add_threads(
     number = fields.pop("number")
     numbered = number != NO_NUMBER
     is_step = (kind == Kind.STEP) | (kind == Kind.STEP_MARK)
+    if "lost_until_ns" in metadata.extra:  # the optimizer's steps say how many came before them
+        is_step |= kind == Kind.ANNOTATION
     if is_step.any():
         columns["step"] = nullable(number.astype(np.int64), numbered & is_step)
     numbered &= (kind <= Kind.BACKWARD_NODE) | (kind == Kind.MODULE)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-MAGIC = b"TXSPOOL\n"
 FORMAT_VERSION = 1
 NAME_TABLE_FULL, DESCRIPTION = 1, 2
 NO_NUMBER = 2**32 - 1

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import BinaryIO
 
 import pyarrow as pa
 
 from ..._guest import warn_user
 from ...events.metadata import Metadata
-from ..files import PathLike
+from ..files import PathLike, open_input
 from .gather import Gathered
 from .rows import make_rows
 from .scan import Scan
-from .source import TraceError, open_text
+from .source import Source, TraceError
 
 # Is told what fraction of a trace has been read.
 on_progress: ContextVar[Callable[[float], None] | None] = ContextVar("on_progress", default=None)
@@ -22,11 +23,17 @@ def read_trace(path: PathLike) -> tuple[pa.Table, Metadata]:
 
     Raises ValueError, saying what the file seems to be, if it is not a trace or is past a limit.
     """
+    with open_input(path) as file:
+        return read_stream(file, path)
+
+
+def read_stream(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
+    """``path`` names the file in errors."""
     try:
-        with open_text(path, on_progress.get()) as source:
-            scan, gathered = Scan(source), Gathered()
-            for events in scan.batches():
-                gathered.add(events)
+        source = Source(file, on_progress.get())
+        scan, gathered = Scan(source), Gathered()
+        for events in scan.batches():
+            gathered.add(events)
         rows, metadata = make_rows(gathered, scan.header)
     except TraceError as error:
         raise ValueError(f"{path} {error}") from None

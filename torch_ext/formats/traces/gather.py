@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from decimal import Decimal
-from itertools import compress, count
+from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ...events.columns import Text
+from ...events.columns import Text, numbering
 from .. import chrome
 from .repair import mend
 from .scan import Event, check_depth
@@ -62,11 +62,6 @@ def _decoder(expected: frozenset[str]) -> Callable[[bytes], list[Any]]:
     fields: list[Any] = [(name, *(kinds[name] if name in expected else (None, None))) for name in _KEYS]
     arguments: Any = msgspec.defstruct("Arguments", fields, rename=_KEYS, gc=False)
     return msgspec.json.Decoder(list[arguments]).decode
-
-
-def numbering(*first: Hashable) -> defaultdict[Any, int]:
-    """A dictionary that gives each new key the next number."""
-    return defaultdict(count(len(first)).__next__, zip(first, count()))
 
 
 def _codes(numbers: defaultdict[Any, int], values: Iterable[Hashable]) -> np.ndarray:

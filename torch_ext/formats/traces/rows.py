@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from ...events import schema
-from ...events.columns import Text, group, has_any, nullable
-from ...events.metadata import Metadata
+from ...events.columns import Text, group, has_any, nullable, text
+from ...events.metadata import Metadata, options_shown_by
+from ...events.schema import FRAME
 from .. import chrome
-from .frames import FRAME, resolve_frames
 from .gather import Gathered, Head, integer
-from .links import NONE, charge_device_rows, sequence_keys
 from .source import TraceError
 
 _KINDS: dict[str, str | None] = {
@@ -23,6 +22,8 @@ _KINDS: dict[str, str | None] = {
     # These repeat what other events say, or describe the profiler itself.
     **dict.fromkeys(("trace", "gpu_user_annotation", "cuda_sync", "overhead", "cuda_profiler_range")),
 }
+NONE = np.iinfo(np.int64).min  # a number that an event lacks
+_MOST_FORWARD_THREADS = 64
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 _SCRIPT_MODULE = re.compile(r"(?:^|\.)([^.():]+)\([^()]*\)")
 _FAMILIES = {number: family for family, number in chrome.DEVICE_TYPES.items()}
@@ -74,7 +75,6 @@ def make_rows(gathered: Gathered, header: dict[str, Any]) -> tuple[pa.Table, Met
     rows = _table(columns | {"kind": kind, "start_ns": start, "duration_ns": duration}, kept)
     del columns, start, duration
     if not ours:
-        rows = charge_device_rows(resolve_frames(rows))
         metadata.options = _options(rows, metadata.options)
     return rows, metadata
 
@@ -162,7 +162,7 @@ def _add_their_columns(
     if gathered.has("sequence"):
         sequence = np.where(kind.among("op"), gathered.array("sequence", null=NONE), NONE)
         forward_thread = gathered.array("forward_thread")
-        columns["sequence"] = _present(sequence_keys(sequence, forward_thread, columns["thread"]))
+        columns["sequence"] = _present(_sequence_keys(sequence, forward_thread, columns["thread"]))
         # What autograd recorded is forward, even outside a module.
         columns["phase"] = Text(np.where((sequence >= 0) & (forward_thread <= 0), 0, -1), ["forward"])
     if gathered.has("concrete"):  # only a convolution's FLOPs depend on more than shapes
@@ -191,8 +191,30 @@ def _add_their_columns(
         maker = next((other for other in ("xpu", "mtia", "privateuse1") if other in makers), "cuda")
         device = device.overlaid(rows, Text.of(codes, [f"{maker}:{number}" for number in used]))
         external = gathered.array("external" if gathered.has("external") else "old_external", null=NONE)
-        columns |= {"correlation": gathered.array("correlation", null=NONE), "external": external}
+        columns["correlation"] = _present(gathered.array("correlation", null=NONE))
+        columns["external"] = _present(external)
     columns["device"] = device
+
+
+def _sequence_keys(sequence: np.ndarray, forward_thread: np.ndarray, thread: np.ndarray) -> np.ndarray:
+    """The ``sequence`` column.
+
+    A node names its forward thread by torch's own number, which forward ops do not carry. That thread is
+    taken to be the one that has the most of the nodes' sequence numbers.
+    """
+    keys = np.full(len(sequence), NONE)
+    numbered = (sequence >= 0) & (sequence < 2**32)
+    forward = np.flatnonzero(numbered & (forward_thread <= 0))
+    owner = group(thread[forward])[0]
+    keys[forward] = owner << 32 | sequence[forward]
+    nodes = np.flatnonzero(numbered & (forward_thread > 0))
+    for number in np.unique(forward_thread[nodes])[:_MOST_FORWARD_THREADS]:
+        own = nodes[forward_thread[nodes] == number]
+        matches = np.isin(sequence[forward], sequence[own])
+        if matches.any():
+            distinct = np.unique(keys[forward[matches]])
+            keys[own] = np.bincount(distinct >> 32).argmax() << 32 | sequence[own]
+    return keys
 
 
 def _device(family: int, index: int) -> str:
@@ -238,10 +260,13 @@ def _table(columns: dict[str, Any], kept: np.ndarray) -> pa.Table:
 
 
 def _options(rows: pa.Table, stated: list[str]) -> list[str]:
-    columns = {"record_shapes": "shapes", "profile_memory": "bytes", "with_stack": "stack"}
-    options = [option for option, column in columns.items() if has_any(rows, column)]
-    options += ["with_flops"] * ("record_shapes" in options and "with_flops" in stated)
-    return options + ["with_modules"] * has_any(rows, "module")
+    """A trace does not state them all. Its Python calls will become stacks and modules."""
+    is_frame = text(rows, "kind").among(FRAME)
+    calls_module = (is_frame & text(rows, "name").starting("nn.Module: ")).any()
+    found = options_shown_by(rows) | {"with_flops": has_any(rows, "shapes") and "with_flops" in stated}
+    found["with_stack"] |= bool(is_frame.any())
+    found["with_modules"] |= bool(calls_module)
+    return [option for option, is_on in found.items() if is_on]
 
 
 def _our_metadata(header: dict[str, Any]) -> Metadata:

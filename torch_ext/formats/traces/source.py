@@ -1,26 +1,27 @@
 """A trace file as text, a block at a time, whatever its compression and encoding. Holds the limits."""
 
 import codecs
-import contextlib
 import gzip
 import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from ..files import PathLike
-from .identify import GZIP, ZSTD, identify
+from ..._guest import raise_if_the_jobs
+from ..files import MAX_BYTES
+from ..identify import identify
 
-MAX_BYTES = 8 << 30  # unpacked
 MAX_EVENT_BYTES = 16 << 20  # also for what stands before or after the events
 MAX_DEPTH = 100
 MAX_EXPANSION = 200  # a real trace with stacks unpacks to about 50 times its size
 _FREE_EXPANSION_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
+_GZIP = rb"\x1f\x8b"
+_ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"  # a frame, or a skippable one such as pzstd begins with
 
 
 class TraceError(Exception):
@@ -49,6 +50,7 @@ class _ZstdFile:
         try:
             return bytes(block[: self._stream.readinto(block)])
         except OSError as error:
+            raise_if_the_jobs(error)
             if error.errno is not None:  # the disk failed, not the stream
                 raise
         # Arrow does not say how much it wrote before it failed, but JSON does not end in zeros.
@@ -58,14 +60,17 @@ class _ZstdFile:
 
 class Source:
     def __init__(self, file: BinaryIO, progress: Callable[[float], None] | None) -> None:
-        self._file, self._progress = file, progress
+        self._file, self._progress, self._file_size = file, progress, file.seek(0, os.SEEK_END)
+        if self._file_size > MAX_BYTES:
+            raise TraceError.too_large()
+        file.seek(0)
         magic = file.read(4)
         file.seek(0)
         self._stream: Any = file
         self._packing = ""
-        if re.match(GZIP, magic):
+        if re.match(_GZIP, magic):
             self._stream, self._packing = gzip.GzipFile(fileobj=file), "gzipped"
-        elif re.match(ZSTD, magic):
+        elif re.match(_ZSTD, magic):
             self._stream, self._packing = _ZstdFile(file), "compressed with zstd"
         self._size = 0
         self.cut_short = False  # the compressed stream ends early, or is damaged
@@ -101,13 +106,5 @@ class Source:
                 f"unpacks to more than {MAX_EXPANSION} times its size. Unpack it if you trust it"
             )
         if self._progress:
-            self._progress(self._file.tell() / max(os.fstat(self._file.fileno()).st_size, 1))
+            self._progress(self._file.tell() / max(self._file_size, 1))
         return b"".join(parts)
-
-
-@contextlib.contextmanager
-def open_text(path: PathLike, progress: Callable[[float], None] | None) -> Iterator[Source]:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_BYTES:
-            raise TraceError.too_large()
-        yield Source(file, progress)

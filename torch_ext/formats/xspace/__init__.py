@@ -1,6 +1,7 @@
 """Writes XSpace, the format of XProf and of TensorBoard's profile plugin."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 from ...events.columns import numbers
 from ...events.metadata import Metadata
 from ...events.tree import take_with_parents
-from ..files import PathLike
+from ..files import PathLike, atomic_write
 from ..logdir import XSPACE_SUFFIX, Logdir, process_name
 from .space import encode_xspace
 
@@ -27,6 +28,18 @@ def export_xspace(events: pa.Table, metadata: Metadata, logdir: PathLike) -> str
         run.write(process_name(own) + XSPACE_SUFFIX, chunks)
     assert run is not None
     return run.location
+
+
+def write_xspace(events: pa.Table, metadata: Metadata, path: PathLike) -> str | None:
+    """Writes one file if ``path`` ends in ``.pb``, and otherwise a run under that folder."""
+    if not os.fspath(path).lower().endswith(".pb"):
+        return export_xspace(events, metadata, path)
+    if len(events["rank"].unique()) > 1:
+        raise ValueError(f"{path} can hold one rank only: name a folder, which gets a file for each")
+    chunks = encode_xspace(events, metadata)
+    with atomic_write(path) as file:
+        file.writelines(chunks)
+    return None
 
 
 def _ranks(events: pa.Table, metadata: Metadata) -> Iterator[tuple[pa.Table, Metadata]]:

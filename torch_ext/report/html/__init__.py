@@ -8,32 +8,26 @@ import hashlib
 import json
 from importlib.resources import files
 from string import Template
-from typing import TYPE_CHECKING
 
-from ...formats.files import PathLike, atomic_write
+from ...analysis.recorded import Recorded
 from .content import Content
-
-if TYPE_CHECKING:
-    from ...result import Profile
 
 _MOST_DATA_BYTES = 1_800_000
 _MOST_ROWS = 4000
 _SCRIPTS = ("common.js", "table.js", "charts.js", "flame.js", "page.js")
 
 
-def export_html(profile: "Profile", path: PathLike) -> None:
-    content, rows = Content(profile), _MOST_ROWS
+def render_page(recorded: Recorded) -> str:
+    content, rows = Content(recorded), _MOST_ROWS
     while len(data := _embedded(content.as_data(rows)).encode()) > _MOST_DATA_BYTES and rows > 1:
         rows //= 2
     script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
-    page = Template(_asset("page.html")).substitute(
+    return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=data.decode(),
     )
-    with atomic_write(path) as file:
-        file.write(page.encode())
 
 
 def _embedded(data: object) -> str:

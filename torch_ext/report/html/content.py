@@ -2,19 +2,20 @@
 
 import datetime
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ...analysis import memory
+from ...analysis.recorded import Recorded
+from ...analysis.verdict import STEP_PARTS, verdict
+from ...analysis.view import View
+from ...analysis.views import in_report
 from ...events.columns import numbers, ordinals
+from ...events.memory import histories
 from ...events.metadata import Metadata
-from ..overview import STEP_PARTS, Overview, shortened
-from ..text import printable
-
-if TYPE_CHECKING:
-    from ...result import Profile
+from ...events.units import shortened
+from ..text import columns_to_show, heading, printable, render_summary
 
 _LONGEST_NAME = 300
 _LONGEST_SENTENCE = 1000
@@ -25,14 +26,13 @@ _MOST_SENTENCES = 50
 
 
 class Content:
-    def __init__(self, profile: "Profile") -> None:
-        self._overview, self._metadata = Overview.of(profile), profile._metadata
-        self._findings, self._summary = profile.findings(), profile._summary()
-        self._memory = _memory(profile.events) if "profile_memory" in self._metadata.options else []
+    def __init__(self, recorded: Recorded) -> None:
+        self._recorded, self._totals = recorded, recorded.overview
+        self._memory = _memory(recorded.events, self._totals["memory"]) if "memory" in self._totals else []
 
     def as_data(self, rows: int) -> dict[str, Any]:
         """With at most ``rows`` in any table."""
-        overview, metadata, sentences = self._overview, self._metadata, min(rows, _MOST_SENTENCES)
+        metadata, sentences = self._recorded.metadata, min(rows, _MOST_SENTENCES)
         notes = metadata.all_notes()
         if len(notes) > sentences:
             notes = [*notes[:sentences], f"There are {len(notes) - sentences:,} more notes."]
@@ -41,21 +41,26 @@ class Content:
                 name: _sentence(getattr(finding, name) or "")
                 for name in ("message", "remedy", "line", "module")
             }
-            for finding in self._findings[:sentences]
+            for finding in self._recorded.survey.findings[:sentences]
         ]
         return {
             "origin": _sentence(_origin(metadata)),
-            "summary": _sentence(self._summary),
-            "verdict": list(map(_sentence, overview.verdict())),
+            "summary": _sentence(render_summary(self._recorded)),
+            "verdict": list(map(_sentence, verdict(self._totals))),
             "notes": list(map(_sentence, notes)),
             "findings": findings,
-            "steps": _steps(overview.steps),
-            "ops": _table(overview.ops, rows),
-            "devices": _table(overview.devices, rows // 4),
-            "modules": None if overview.modules is None else _modules(overview.modules, rows),
-            "memory": [device | {"live": _table(device["live"], rows // 20)} for device in self._memory],
-            "ranks": None if overview.ranks is None else _table(overview.ranks, rows),
+            "sections": [self._section(view, rows) for view in in_report()],
         }
+
+    def _section(self, view: View, rows: int) -> dict[str, Any]:
+        """page.js draws some views in a way of their own, and any other as a table."""
+        by, totals = view.name, self._totals.get(view.name)
+        content: Any = None
+        if by == "memory":
+            content = [device | {"live": _table(device["live"], rows // 20, view)} for device in self._memory]
+        elif totals is not None and len(totals):
+            content = _steps(totals) if by == "step" else _table(totals, rows, view)
+        return {"by": by, "title": view.section and view.section.link, "content": content}
 
 
 def _sentence(text: str) -> str:
@@ -70,18 +75,17 @@ def _origin(metadata: Metadata) -> str:
     return ", ".join(filter(None, [f"Recorded by {metadata.source}", *parts]))
 
 
-def _table(totals: pa.Table, rows: int) -> dict[str, Any]:
-    shown = totals.slice(0, rows).to_pydict()
+def _table(totals: pa.Table, rows: int, view: View) -> dict[str, Any]:
+    shown = view.shown(totals, rows).to_pydict()
     for values in shown.values():
         values[:] = [shortened(printable(v), _LONGEST_NAME) if isinstance(v, str) else v for v in values]
     whole = float(totals["self_ns"].to_numpy().sum(dtype=float)) if "self_ns" in shown else 0
-    return {"columns": shown, "count": len(totals), "self_ns": whole}
+    headings = {name: heading(name, view) for name in columns_to_show(totals, view) if name in shown}
+    return {"columns": shown, "headings": headings, "count": len(totals), "self_ns": whole}
 
 
-def _steps(steps: pa.Table) -> dict[str, Any] | None:
+def _steps(steps: pa.Table) -> dict[str, Any]:
     """A bar for each step, as the mean over the ranks; or for each run of steps, if there are many."""
-    if len(steps) == 0:
-        return None
     rank, number = steps["rank"].to_numpy(), steps["step"].to_numpy()
     place = ordinals(rank)
     width = int(place.max()) // _MOST_BARS + 1
@@ -107,24 +111,16 @@ def _steps(steps: pa.Table) -> dict[str, Any] | None:
     }
 
 
-def _modules(modules: pa.Table, rows: int) -> dict[str, Any]:
-    """The heaviest modules in tree order. A parent weighs no less than its child, so none is orphaned."""
-    weight = modules["total_ns"].to_numpy()
-    kept = modules.take(np.sort(np.lexsort((modules["depth"].to_numpy(), -weight))[:rows]))
-    names = pa.array([path.rpartition(".")[2] for path in kept["module"].to_pylist()], pa.string())
-    return _table(kept.set_column(0, "module", names), rows) | {"count": len(modules)}
-
-
-def _memory(events: pa.Table) -> list[dict[str, Any]]:
+def _memory(events: pa.Table, live: pa.Table) -> list[dict[str, Any]]:
     """For each device, the history of the rank that used it most."""
     start, rank = numbers(events, "start_ns"), numbers(events, "rank")
     fullest: dict[str, tuple[int, np.ndarray, np.ndarray]] = {}
-    for device, rows, level in memory.histories(events):
+    for device, rows, level in histories(events):
         before = level[0] - numbers(events, "bytes")[rows[0]]
         time, level = np.append(start[rows[0]], start[rows]), np.append(before, level)
         if device not in fullest or level.max() > fullest[device][2].max():
             fullest[device] = (int(rank[rows[0]]), time, level)
-    live, many_ranks = memory.live_at_peak(events), len(events) and rank.min() != rank.max()
+    many_ranks = len(events) and rank.min() != rank.max()
     found = []
     for device, (own_rank, time, level) in sorted(fullest.items(), key=lambda item: -item[1][2].max()):
         own = (np.array(live["device"].to_pylist()) == device) & (live["rank"].to_numpy() == own_rank)
@@ -135,7 +131,7 @@ def _memory(events: pa.Table) -> list[dict[str, Any]]:
                 "device": shortened(printable(device), 40) + (f", rank {own_rank}" if many_ranks else ""),
                 "time": time[kept].tolist(),
                 "level": level[kept].tolist(),
-                "live": held.sort_by([("bytes", "descending")]),
+                "live": held,
             }
         )
     return found[:_MOST_DEVICES]

@@ -14,16 +14,6 @@ function finding({ message, remedy, line, module }) {
     element("p", {}, element("b", {}, message)), element("p", {}, remedy), place && faint(place));
 }
 
-function timeColumns(source) {
-  return [
-    { key: "calls", title: "Calls", format: count },
-    { key: "self_ns", title: "Self", format: time },
-    shareColumn("self_ns", "Self %", source.self_ns),
-    { key: "total_ns", title: "Total", format: time },
-    { key: "mean_ns", title: "Mean", format: time },
-  ];
-}
-
 function showVerdict() {
   section("verdict", "Verdict",
     element("h1", {}, data.verdict[0]),
@@ -33,33 +23,27 @@ function showVerdict() {
     data.notes.map((note) => element("p", { class: "note" }, note)));
 }
 
-function showSteps({ steps }) {
+function showSteps(steps) {
   if (!steps) return section("steps", "Steps", faint("This profile has no steps. An optimizer's step marks them, as does the profiler's step()."));
   const means = [steps.width > 1 && `${count(steps.width)} steps`, steps.ranks > 1 && `${count(steps.ranks)} ranks`].filter(Boolean);
   section("steps", "Steps", means.length > 0 && faint(`Each bar is the mean over ${means.join(" and ")}.`), stepChart(steps));
 }
 
-function showOps({ ops }) {
-  if (!ops.count) return;
-  const columns = [
-    { key: "name", title: "Name", always: true },
-    ...(ops.columns.kind.some((kind) => kind !== "op") ? [{ key: "kind", title: "Kind" }] : []),
-    ...timeColumns(ops),
-    { key: "device_ns", title: "Device", format: time },
-    { key: "bytes", title: "Allocated", format: bytes },
-    { key: "flops", title: "FLOPs", format: flops },
-    { key: "flops_per_s", title: "Rate", format: (rate) => `${flops(rate)}/s` },
-  ];
-  section("ops", "Ops", sortableTable("ops", ops, columns, { sortBy: "self_ns", searchable: true }));
+function formatOf(key) {
+  if (key === "flops_per_s") return (rate) => `${flops(rate)}/s`;
+  return key.endsWith("_ns") ? time : key.endsWith("bytes") ? bytes : key === "flops" ? flops : count;
 }
 
-function showDevices({ devices }) {
-  if (!devices.count) return;
-  const columns = [{ key: "name", title: "Name", always: true }, { key: "device", title: "Device" }, ...timeColumns(devices)];
-  section("device", "Device", sortableTable("device events", devices, columns, { sortBy: "self_ns", searchable: true }));
+function showTable(table, title) {
+  if (!table) return;
+  const columns = Object.entries(table.headings).flatMap(([key, heading], place) => [
+    { key, title: heading, always: place === 0, format: table.columns[key].some((value) => typeof value === "number") && formatOf(key) },
+    ...(key === "self_ns" ? [shareColumn(key, "Self %", table.self_ns)] : []),
+  ]);
+  section(title.toLowerCase(), title, sortableTable(title.toLowerCase(), table, columns, { sortBy: "self_ns", searchable: true }));
 }
 
-function showModules({ modules }) {
+function showModules(modules) {
   if (!modules) return section("modules", "Modules", faint("No module is in this profile. torch.profiler records them only with with_stack=True."));
   const omitted = modules.count - modules.columns.module.length;
   section("modules", "Modules",
@@ -69,7 +53,7 @@ function showModules({ modules }) {
     flameChart(modules));
 }
 
-function showMemory({ memory }) {
+function showMemory(memory) {
   if (!memory.length) return section("memory", "Memory", faint("No allocation is in this profile. Record with profile_memory=True, or --profile-memory."));
   section("memory", "Memory", ...memory.flatMap((history) => {
     const peak = Math.max(...history.level);
@@ -88,7 +72,7 @@ function showMemory({ memory }) {
   }));
 }
 
-function showRanks({ ranks }) {
+function showRanks(ranks) {
   if (!ranks) return;
   const parts = [["compute_ns", "Compute", "forward"], ["waiting_ns", "Waiting in collectives", "backward"], ["other_ns", "Other", "other"]];
   const longest = Math.max(...ranks.columns.total_ns);
@@ -105,4 +89,6 @@ function showRanks({ ranks }) {
     sortableTable("ranks", ranks, columns, { sortBy: "rank", ascending: true }));
 }
 
-for (const show of [showVerdict, showSteps, showOps, showDevices, showModules, showMemory, showRanks]) show(data);
+const drawings = { step: showSteps, module: showModules, memory: showMemory, rank: showRanks };
+showVerdict();
+for (const { by, title, content } of data.sections) (drawings[by] ?? showTable)(content, title);

@@ -1,4 +1,4 @@
-"""Totals by op, shape, line and device event."""
+"""The sums from which views are built."""
 
 from collections.abc import Sequence
 
@@ -6,39 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import Text, group, has_any, numbers, present, sum_by, text
-from ..events.tree import inside
-
-
-def by_op(events: pa.Table) -> pa.Table:
-    return _by_name(events, ("op", "annotation", "runtime"), ())
-
-
-def by_shape(events: pa.Table) -> pa.Table:
-    return _by_name(events, ("op",), ("shapes", "dtypes"))
-
-
-def by_device(events: pa.Table) -> pa.Table:
-    rows = np.flatnonzero(text(events, "kind").among("device"))
-    keys = {column: text(events, column).take(rows) for column in ("name", "device")}
-    groups, examples = group(*(key.codes for key in keys.values()))
-    instant = numbers(events, "instant")[rows]
-    spans, instants = (sum_by(groups, chosen, len(examples)) for chosen in (~instant, instant))
-    self_ns, total_ns = (sum_by(groups, numbers(events, c)[rows], len(examples)) for c in _TIMES)
-    return pa.table(_labels(keys, examples) | _times(np.maximum(spans, instants), self_ns, total_ns))
-
-
-def by_line(events: pa.Table) -> pa.Table:
-    kind, line = text(events, "kind"), text(events, "line")
-    is_op = kind.among("op")
-    groups, examples = group(line.codes)
-    sums = Sums(events, groups, len(examples))
-    outermost = is_op & ~inside(numbers(events, "parent", -1), is_op)
-    backward = text(events, "phase").among("backward")
-    self_ns, backward_ns = sums.of("self_ns", is_op), sums.of("self_ns", is_op & backward)
-    times = {"forward_ns": self_ns - backward_ns, "backward_ns": backward_ns, "self_ns": self_ns}
-    totals = _labels({"line": line}, examples) | {"calls": sums.count(outermost)} | times
-    listed = (line.codes[examples] >= 0) & (sums.count(kind.among("op", "device", "memory")) > 0)
-    return pa.table(totals | with_rate(sums.costs(kind))).filter(listed)
 
 
 class Sums:
@@ -78,10 +45,7 @@ def with_rate(costs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return rest | {"flops_per_s": costs["flops"] * 1e9 / np.maximum(costs["flops_ns"], 1)}
 
 
-_TIMES = ("self_ns", "duration_ns")
-
-
-def _by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -> pa.Table:
+def by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -> pa.Table:
     kind, name = text(events, "kind"), text(events, "name")
     listed = kind.among(*kinds)
     keys = {"name": name, "kind": kind} | {column: text(events, column) for column in more_keys}
@@ -89,21 +53,20 @@ def _by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -
         op = text(events, "op")
         charged = np.flatnonzero(kind.among("device", *(() if more_keys else ("memory",))) & (op.codes >= 0))
         keys["name"] = name.overlaid(charged, op.take(charged))
-        keys["kind"] = kind.overlaid(charged, Text(np.zeros(len(charged), np.int32), ["op"]))
+        keys["kind"] = kind.overlaid(charged, Text.repeated("op", len(charged)))
     groups, examples = group(*(key.codes for key in keys.values()))
     sums = Sums(events, groups, len(examples))
     calls = sums.count(listed)
-    times = _times(calls, *(sums.of(column, listed) for column in _TIMES))
+    times = call_times(calls, *(sums.of(column, listed) for column in ("self_ns", "duration_ns")))
     shown = np.flatnonzero(calls)
-    shown = shown[np.argsort(-times["self_ns"][shown], kind="stable")]  # the order most often asked for
     figures = {name: values[shown] for name, values in (times | with_rate(sums.costs(kind))).items()}
-    return pa.table(_labels(keys, examples[shown]) | figures)
+    return pa.table(labels(keys, examples[shown]) | figures)
 
 
-def _labels(keys: dict[str, Text], examples: np.ndarray) -> dict[str, pa.Array]:
+def labels(keys: dict[str, Text], examples: np.ndarray) -> dict[str, pa.Array]:
     return {column: pa.array(key.take(examples).to_list(), pa.string()) for column, key in keys.items()}
 
 
-def _times(calls: np.ndarray, self_ns: np.ndarray, total_ns: np.ndarray) -> dict[str, np.ndarray]:
+def call_times(calls: np.ndarray, self_ns: np.ndarray, total_ns: np.ndarray) -> dict[str, np.ndarray]:
     mean_ns = total_ns // np.maximum(calls, 1)
     return {"calls": calls, "self_ns": self_ns, "total_ns": total_ns, "mean_ns": mean_ns}

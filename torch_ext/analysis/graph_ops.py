@@ -1,4 +1,4 @@
-"""The ops for which Metal compiles an MPSGraph, by torch's release. Reading profiles uses it, so no torch."""
+"""The ops for which Metal compiles an MPSGraph, by the release of torch that recorded a profile."""
 
 import re
 

@@ -5,12 +5,10 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from ...events import schema
-from ...events.columns import Text, numbers, put, text
-from ...passes.nesting import nest
-from .gather import numbering
+from ..events import schema
+from ..events.columns import Text, numbering, numbers, put, text
+from .nesting import nest
 
-FRAME = "frame"  # the kind of such a span until it is resolved
 _MODULE = "nn.Module: "
 _MOST_FRAMES = 200  # of a deeper stack, the innermost are kept
 # In a Windows path such as torch\nn\functional.py, torch's backslashes happen to be valid escapes.
@@ -19,10 +17,10 @@ _UNESCAPE = str.maketrans({"\n": r"\n", "\t": r"\t", "\f": r"\f", "\b": r"\b", "
 
 
 def resolve_frames(rows: pa.Table) -> pa.Table:
-    kind, name = text(rows, "kind"), text(rows, "name")
-    is_frame = kind.among(FRAME)
-    if not is_frame.any():
+    kind = text(rows, "kind")
+    if schema.FRAME not in kind.values:
         return rows
+    name, is_frame = text(rows, "name"), kind.among(schema.FRAME)
     is_module = is_frame & name.where(lambda value: value.startswith(_MODULE))
     is_code = is_frame & ~is_module & ~name.where(lambda value: value.startswith("<built-in"))
     kept, on_host = ~is_frame | is_module, ~kind.among("device")
@@ -33,13 +31,13 @@ def resolve_frames(rows: pa.Table) -> pa.Table:
     calls = np.flatnonzero(is_module)
     rows = put(
         rows,
-        kind=kind.overlaid(calls, Text(np.zeros(len(calls), np.int32), ["module"])),
+        kind=kind.overlaid(calls, Text.repeated("module", len(calls))),
         name=name.overlaid(calls, module.take(calls)),
         stack=_or_else(stack, text(rows, "stack")),
         module=_or_else(module, text(rows, "module")),
     )
     rows = schema.take(rows, np.flatnonzero(kept))
-    return put(rows, kind=_compact(text(rows, "kind")), name=_compact(text(rows, "name")))
+    return put(rows, kind=text(rows, "kind").compacted(), name=text(rows, "name").compacted())
 
 
 def _frame(name: str) -> str:
@@ -52,7 +50,7 @@ def _chains(rows: pa.Table, spans: np.ndarray, asking: np.ndarray, label: Text, 
     if not spans.any():
         return Text(codes, [])
     chosen = np.flatnonzero(spans | asking)
-    constant = Text(np.zeros(len(chosen), np.int32), ["op"]).to_arrow()
+    constant = Text.repeated("op", len(chosen)).to_arrow()
     columns = {name: numbers(rows, name)[chosen] for name in ("start_ns", "thread")}
     columns["duration_ns"] = np.where(spans[chosen], numbers(rows, "duration_ns")[chosen], 0)
     nested = nest(schema.conform(pa.table(columns | {"kind": constant, "name": constant, "row": chosen})))
@@ -83,10 +81,3 @@ def _chains(rows: pa.Table, spans: np.ndarray, asking: np.ndarray, label: Text, 
 def _or_else(first: Text, second: Text) -> Text:
     rows = np.flatnonzero((first.codes < 0) & (second.codes >= 0))
     return first.overlaid(rows, second.take(rows))
-
-
-def _compact(column: Text) -> Text:
-    used = np.bincount(column.codes, minlength=len(column.values)) > 0
-    return Text.of(
-        column.codes, [value if kept else None for value, kept in zip(column.values, used, strict=True)]
-    )

@@ -1,51 +1,29 @@
-"""Follows Kineto's identifiers: from a backward node to its forward op, and from a kernel to its launch."""
+"""Follows the identifiers in a torch.profiler trace from each kernel to the op that launched it."""
 
 import numpy as np
 import pyarrow as pa
 
-from ...events.columns import Text, group, has_any, numbers, put, text
-from ...events.tree import nearest
-from ...passes.attribution import charge_backward
-from ...passes.nesting import nest
+from ..events.columns import Text, has_any, numbers, put, text
+from ..events.tree import nearest
+from .attribution import charge_backward
+from .nesting import nest
 
-NONE = np.iinfo(np.int64).min  # an identifier that an event lacks
-_MOST_FORWARD_THREADS = 64
-
-
-def sequence_keys(sequence: np.ndarray, forward_thread: np.ndarray, thread: np.ndarray) -> np.ndarray:
-    """The ``sequence`` column.
-
-    A node names its forward thread by torch's own number, which forward ops do not carry. That thread is
-    taken to be the one that has the most of the nodes' sequence numbers.
-    """
-    keys = np.full(len(sequence), NONE)
-    numbered = (sequence >= 0) & (sequence < 2**32)
-    forward = np.flatnonzero(numbered & (forward_thread <= 0))
-    owner = group(thread[forward])[0]
-    keys[forward] = owner << 32 | sequence[forward]
-    nodes = np.flatnonzero(numbered & (forward_thread > 0))
-    for number in np.unique(forward_thread[nodes])[:_MOST_FORWARD_THREADS]:
-        own = nodes[forward_thread[nodes] == number]
-        matches = np.isin(sequence[forward], sequence[own])
-        if matches.any():
-            distinct = np.unique(keys[forward[matches]])
-            keys[own] = np.bincount(distinct >> 32).argmax() << 32 | sequence[own]
-    return keys
+_NONE = np.iinfo(np.int64).min  # an identifier that an event lacks
 
 
 def charge_device_rows(rows: pa.Table) -> pa.Table:
     """Gives each kernel and copy the op that launched it, with that op's module, stack and shapes."""
-    if "correlation" not in rows.column_names:
+    if "external" not in rows.column_names:
         return rows
     rows = charge_backward(nest(rows))
     kind = text(rows, "kind")
-    correlation, external = numbers(rows, "correlation"), numbers(rows, "external")
+    correlation, external = numbers(rows, "correlation", _NONE), numbers(rows, "external", _NONE)
     kernels, is_op = np.flatnonzero(kind.among("device")), kind.among("op")
 
     launch = _find(correlation[kernels], correlation, kind.among("runtime"))
     op = np.append(nearest(numbers(rows, "parent", -1), is_op), -1)[launch]
     # Some versions of Kineto repeat the correlation where the op's external id belongs.
-    stated = np.where(external[kernels] == correlation[kernels], NONE, external[kernels])
+    stated = np.where(external[kernels] == correlation[kernels], _NONE, external[kernels])
     op = np.where(op >= 0, op, _find(stated, external, is_op))
     source = np.where(op >= 0, op, launch)  # a launch outside any op still has a module and a stack
 
@@ -62,7 +40,7 @@ def charge_device_rows(rows: pa.Table) -> pa.Table:
 
 def _find(wanted: np.ndarray, identifiers: np.ndarray, eligible: np.ndarray) -> np.ndarray:
     """For each wanted identifier, the first eligible row that has it, or -1."""
-    rows = np.flatnonzero(eligible & (identifiers != NONE))
+    rows = np.flatnonzero(eligible & (identifiers != _NONE))
     if len(rows) == 0:
         return np.full(len(wanted), -1)
     rows = rows[np.argsort(identifiers[rows], kind="stable")]

@@ -1,13 +1,12 @@
-"""Splits each step's time into its phases."""
-
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import numbers, sum_by, text
-from ..events.steps import PHASES, step_of_rows
+from ...events.columns import numbers, sum_by, text
+from ...events.steps import PHASES, step_of_rows
+from ..view import Section, View
 
 
-def by_step(events: pa.Table) -> pa.Table:
+def _by_step(events: pa.Table) -> pa.Table:
     """A row for each step of each rank. The phases and ``other_ns`` sum to ``total_ns``."""
     kind = text(events, "kind")
     steps = np.flatnonzero(kind.among("step"))
@@ -24,3 +23,8 @@ def by_step(events: pa.Table) -> pa.Table:
         spent = np.minimum(sum_by(owner[rows], numbers(events, "self_ns")[rows], len(steps)), left)
         columns[f"{name}_ns"], left = spent, left - spent
     return pa.table(columns | {"other_ns": left, "start_ns": start[steps]})
+
+
+VIEW = View(
+    "step", "step, split into its phases", _by_step, "start_ns", section=Section(10, "By step", "Steps")
+)

@@ -1,0 +1,162 @@
+"""Chooses the captures of one job among those that its files hold, and describes them together."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from ..events import schema
+from ..events.columns import numbers, put
+from ..events.metadata import Metadata
+from ..events.tree import take_with_parents
+
+_SAME_END_NS = 1_000_000
+_PROCESS_FIELDS = ("rank", "host", "pid", "origin_unix_ns", "dropped")
+
+
+class Capture(Protocol):
+    """The events of one stretch of recording, wherever they are kept."""
+
+    @property
+    def metadata(self) -> Metadata: ...
+
+    def read(self, placed: bool = True) -> pa.Table:
+        """Unless ``placed``, the columns module, stack, line, phase and step need not be complete."""
+
+
+@dataclass(frozen=True)
+class InMemory:
+    events: pa.Table
+    metadata: Metadata
+
+    def read(self, placed: bool = True) -> pa.Table:
+        return self.events
+
+    def __reduce__(self) -> tuple[Any, ...]:  # empty columns take no memory, but would take room in a pickle
+        return _unpickled, (schema.without_defaults(self.events), self.metadata)
+
+
+def _unpickled(events: pa.Table, metadata: Metadata) -> InMemory:
+    return InMemory(schema.conform(events), metadata)
+
+
+class _Member(NamedTuple):
+    """One of a job's captures, and the file that holds it."""
+
+    path: str
+    metadata: Metadata
+    source: Callable[[], pa.Table]
+
+    def read(self, placed: bool = True) -> pa.Table:
+        return self.source()
+
+
+def choose_captures(files: Mapping[str, Capture]) -> Sequence[Capture]:
+    """Each capture once, though it may be there as a spool, saved, and inside a merged profile."""
+    if len(files) == 1:
+        return list(files.values())
+    chosen: dict[object, _Member] = {}
+    for path, capture in files.items():
+        own = capture.metadata
+        key = _identity(own) if own.source == "torch_ext" else path
+        if own.processes() or (
+            key in chosen and own.duration_ns <= chosen[key].metadata.duration_ns + _SAME_END_NS
+        ):
+            continue
+        chosen[key] = _Member(path, own, capture.read)
+    seen = {_identity(member.metadata) for member in chosen.values()}
+    members = list(chosen.values())
+    for path, capture in files.items():
+        inside = [member for member in _unmerged(path, capture) if _identity(member.metadata) not in seen]
+        seen |= {_identity(member.metadata) for member in inside}
+        members += inside
+    return members if len(members) == 1 else _numbered(members)
+
+
+def _identity(own: Metadata) -> object:
+    return own.host, own.pid, own.origin_unix_ns, None if own.pid else own.rank
+
+
+def _unmerged(path: str, merged: Capture) -> Iterator[_Member]:
+    """The captures that a merged profile was made of."""
+    whole, read_whole = merged.metadata, functools.cache(merged.read)
+    extra = {name: value for name, value in whole.extra.items() if name != "ranks"}
+    notes = [note for note in whole.notes if "ranks are here" not in note]  # that is worked out anew
+    shared = whole.to_dict() | {"extra": extra, "notes": notes}
+    parts = [Metadata.from_dict(shared | process) for process in whole.processes()]
+
+    def read(own: Metadata) -> pa.Table:
+        events = read_whole()
+        start = numbers(events, "start_ns") + (whole.origin_unix_ns - own.origin_unix_ns)
+        # A rank may have several captures. An event belongs to the last that began before it.
+        origins = sorted(
+            other.origin_unix_ns - own.origin_unix_ns for other in parts if other.rank == own.rank
+        )
+        is_own = np.searchsorted(origins[1:], start, "right") == origins.index(0)
+        rows = np.flatnonzero(is_own & (numbers(events, "rank") == own.rank))
+        return take_with_parents(put(events, start_ns=start), rows)
+
+    for own in parts:
+        own.duration_ns -= own.origin_unix_ns - whole.origin_unix_ns
+        yield _Member(path, own, functools.partial(read, own))
+
+
+def _numbered(members: list[_Member]) -> list[_Member]:
+    """In order of rank. Processes outside a distributed job take the next free numbers."""
+    holders: dict[int, _Member] = {}
+    for member in members:
+        if (rank := member.metadata.rank) is not None:
+            holder = holders.setdefault(rank, member)
+            if (holder.metadata.host, holder.metadata.pid) != (member.metadata.host, member.metadata.pid):
+                raise ValueError(
+                    f"{holder.path} and {member.path} both hold rank {rank}, from different processes. "
+                    "Give each job a folder of its own."
+                )
+    free: dict[tuple[str, int], int] = {}
+    for place, (path, own, source) in enumerate(members):
+        if own.rank is None:
+            rank = free.setdefault((own.host, own.pid), max(holders, default=-1) + 1 + len(free))
+            members[place] = _Member(path, replace(own, rank=rank), source)
+    return sorted(members, key=lambda member: (member.metadata.rank, member.metadata.origin_unix_ns))
+
+
+def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metadata:
+    if len(all_of) == 1:
+        return replace(all_of[0], notes=[*all_of[0].notes, *notes])
+    origin = min(own.origin_unix_ns for own in all_of)
+    world_size = max((own.world_size or 0 for own in all_of), default=0) or None
+    held = {own.rank for own in all_of}
+    noted: dict[str, list[int | None]] = {}
+    for own in all_of:
+        for note in own.notes:
+            noted.setdefault(note, []).append(own.rank)
+    notes = list(notes) + [
+        note if len(who) == len(all_of) else f"Rank {_listed(who)}: {note}" for note, who in noted.items()
+    ]
+    if world_size and len(held) < world_size:
+        missing = [rank for rank in range(min(world_size, len(held) + 9)) if rank not in held]
+        notes.append(f"Only {len(held)} of {world_size} ranks are here. Missing: rank {_listed(missing)}.")
+    release = all_of[0].extra.get("torch")  # findings depend on it, also once the ranks are saved as one
+    is_shared = release is not None and all(own.extra.get("torch") == release for own in all_of)
+    return Metadata(
+        source=all_of[0].source,
+        host=all_of[0].host if len({own.host for own in all_of}) == 1 else "",
+        world_size=world_size,
+        origin_unix_ns=origin,
+        duration_ns=max(own.origin_unix_ns + own.duration_ns for own in all_of) - origin,
+        dropped=sum(own.dropped for own in all_of),
+        options=[option for option in all_of[0].options if all(option in own.options for own in all_of)],
+        threads={thread: name for own in all_of for thread, name in own.threads.items()},
+        notes=notes,
+        extra={
+            "ranks": [{name: getattr(own, name) for name in _PROCESS_FIELDS} for own in all_of],
+            **({"torch": release} if is_shared else {}),
+        },
+    )
+
+
+def _listed(numbers: Sequence[int | None]) -> str:
+    return ", ".join([*map(str, numbers[:8]), *(["..."] if len(numbers) > 8 else [])])

@@ -1,0 +1,82 @@
+"""What the checks for findings look at."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.columns import Text, group, has_any, numbers, sum_by, text
+from ..events.metadata import Metadata
+from ..events.tree import inside
+from ..events.units import format_time
+from .finding import Finding
+
+REPEATS = 8  # from this many on, something happens in a loop
+
+
+class Evidence:
+    """One capture's events, with the columns that several checks need, each read once.
+
+    ``placed`` gives the table with its modules, lines and phases. It is slow, so a check calls it last.
+    """
+
+    def __init__(
+        self, table: pa.Table, metadata: Metadata, placed: Callable[[], pa.Table], many_ranks: bool
+    ) -> None:
+        self.table, self.metadata, self.placed, self.many_ranks = table, metadata, placed, many_ranks
+        self.name, self.kind = text(table, "name"), text(table, "kind")
+        self.duration, self.parent = numbers(table, "duration_ns"), numbers(table, "parent", -1)
+        self.is_op = self.kind.among("op")
+        self.steps = np.flatnonzero(self.kind.among("step"))
+
+    @cached_property
+    def on_mps(self) -> np.ndarray:
+        return self.is_op & text(self.table, "device").among("mps")
+
+    @cached_property
+    def line(self) -> Text:
+        return text(self.placed(), "line")
+
+    @cached_property
+    def module(self) -> Text:
+        return text(self.placed(), "module")
+
+    @cached_property
+    def falls_back(self) -> np.ndarray:
+        marked = np.zeros(len(self.table) + 1, bool)
+        marked[self.parent[self.name.among("aten::_to_cpu")]] = True
+        return marked[:-1] & self.is_op
+
+    @cached_property
+    def blocking(self) -> np.ndarray:
+        return text(self.table, "attributes").where(lambda value: '"non_blocking": false' in value)
+
+    def copies(self, direction: str) -> np.ndarray:
+        """Copies between host and device that the user asked for."""
+        found = text(self.table, "attributes").where(lambda value: f'"copy": "{direction}"' in value)
+        return found & self.on_mps & ~inside(self.parent, self.falls_back) if found.any() else found
+
+    def sites(self, chosen: np.ndarray, *keys: np.ndarray) -> list[np.ndarray]:
+        """The chosen rows, grouped by line (or else by module) and by ``keys``."""
+        rows = np.flatnonzero(chosen)
+        if len(rows) == 0:
+            return []
+        place = self.line if has_any(self.placed(), "line") else self.module
+        groups, _ = group(place.codes[rows], *(key[rows] for key in keys))
+        return np.split(rows[np.argsort(groups, kind="stable")], np.cumsum(np.bincount(groups))[:-1])
+
+    def finding(self, kind: str, rows: np.ndarray, what: str, remedy: str) -> Finding:
+        cost = int(self.duration[rows].sum())
+        line, module = self.place(rows, self.duration[rows])
+        return Finding(kind, f"{what}, which took {format_time(cost)}.", remedy, cost, 0, line, module)
+
+    def place(self, rows: np.ndarray, weight: np.ndarray) -> tuple[str | None, str | None]:
+        """The line and the module that weigh most among ``rows``."""
+        groups, examples = group(self.line.codes[rows], self.module.codes[rows])
+        heaviest = rows[examples[sum_by(groups, weight, len(examples)).argmax()]]
+        return self.line.at(heaviest), self.module.at(heaviest)
+
+
+def times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"

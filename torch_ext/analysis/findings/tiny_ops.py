@@ -1,0 +1,32 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...events.columns import look_up
+from ...events.units import format_time
+from ..evidence import Evidence
+from ..finding import Check, Finding
+
+_TINY_NS = 10_000
+_TINY_OPS = 2_000
+
+
+def _look(events: Evidence) -> Iterator[Finding]:
+    outermost = events.is_op & ~look_up(np.append(events.is_op, False), events.parent)
+    rows = np.flatnonzero(outermost)
+    duration = events.duration[rows]
+    tiny = duration < _TINY_NS
+    if tiny.sum() >= _TINY_OPS * max(1, len(events.steps)) and duration[tiny].sum() > duration.sum() / 2:
+        yield events.finding(
+            "tiny_ops",
+            rows[tiny],
+            f"Most op time went to {tiny.sum():,} tiny ops of under {format_time(_TINY_NS)} each",
+            "Replace the Python loop with one op over a batch, or use torch.compile.",
+        )
+
+
+CHECK = Check(
+    f"{_TINY_OPS:,} outermost ops a step, or more, take under {format_time(_TINY_NS)} each and over half of "
+    "all op time.",
+    _look,
+)

@@ -1,0 +1,115 @@
+"""What a Profile holds: one capture or many, and the answers worked out from them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..events import schema
+from ..events.columns import numbers, put
+from ..events.metadata import Metadata
+from ..events.tree import merge
+from . import memory, views
+from .captures import Capture, InMemory, combined_metadata
+from .evidence import Evidence
+from .finding import Finding, by_cost
+from .findings import checks
+from .view import View
+
+
+class Survey(NamedTuple):
+    """What is printed under every table."""
+
+    events: int
+    unfinished: int
+    step_times: list[int]
+    peaks: dict[str, int]
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Many captures are read one at a time, so only :attr:`events` needs memory for them all."""
+
+    captures: Sequence[Capture]
+    notes: Sequence[str] = ()  # on how they were found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recorded, ([InMemory(own.read(), own.metadata) for own in self.captures], self.notes)
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.captures[0].metadata if len(self.captures) == 1 and not self.notes else self._combined
+
+    @cached_property
+    def _combined(self) -> Metadata:
+        return combined_metadata([capture.metadata for capture in self.captures], self.notes)
+
+    @cached_property
+    def events(self) -> pa.Table:
+        return merge([self._read(capture) for capture in self.captures])
+
+    def totals(self, by: str, sort_by: str | None = None) -> pa.Table:
+        view = views.find_view(by)
+        self.metadata.require(view.needs, f"{by=}")
+        if len(self.captures) > 1:  # a wrong sort_by need not wait for every file
+            view.ordered(view.compute(schema.empty()), sort_by, self.metadata)
+        return self._totals([view], sort_by)[by]
+
+    @cached_property
+    def overview(self) -> dict[str, pa.Table]:
+        """The totals of each view that has a section in the report, in the report's order."""
+        metadata = self.metadata
+        wanted = [view for view in views.in_report() if view.section and view.section.applies(metadata)]
+        return self._totals([view for view in wanted if view.needs in (None, *metadata.options)], None)
+
+    @cached_property
+    def survey(self) -> Survey:
+        size = unfinished = 0
+        step_times: list[int] = []
+        peaks: dict[str, int] = {}
+        clues: dict[str, list[tuple[int | None, Any]]] = {kind: [] for kind in checks()}
+        for capture in self.captures:
+            evidence = self._evidence(capture)
+            events = evidence.table
+            size, unfinished = size + len(events), unfinished + int(numbers(events, "unfinished").sum())
+            step_times += evidence.duration[evidence.steps].tolist()
+            peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in memory.peaks(events).items()}
+            rank = capture.metadata.rank if len(self.captures) > 1 else None
+            for kind, check in checks().items():
+                if not check.needs_mps or evidence.on_mps.any():
+                    clues[kind] += [(rank, clue) for clue in check.look(evidence)]
+            del evidence, events  # before the next is read
+        found = [each for kind, check in checks().items() for each in check.judge(clues[kind], self.metadata)]
+        return Survey(size, unfinished, step_times, peaks, by_cost(found))
+
+    def _evidence(self, capture: Capture) -> Evidence:
+        events = self._read(capture, placed=False)
+        if len(self.captures) > 1:
+            return Evidence(events, capture.metadata, lambda: events, many_ranks=True)
+        return Evidence(events, capture.metadata, capture.read, bool(numbers(events, "rank").any()))
+
+    def _totals(self, wanted: Sequence[View], sort_by: str | None) -> dict[str, pa.Table]:
+        each = self._totals_by_capture(wanted)
+        sums = next(each)
+        for tables in each:
+            sums = list(map(View.added, wanted, sums, tables))
+        pairs = zip(wanted, sums, strict=True)
+        return {view.name: view.ordered(totals, sort_by, self.metadata) for view, totals in pairs}
+
+    def _totals_by_capture(self, wanted: Sequence[View]) -> Iterator[list[pa.Table]]:
+        for capture in self.captures:
+            events = self._read(capture, placed=any(view.needs_places for view in wanted))
+            yield [view.compute(events) for view in wanted]
+            del events
+
+    def _read(self, capture: Capture, placed: bool = True) -> pa.Table:
+        """One capture's events. Among others, they get its rank and their common clock."""
+        if len(self.captures) == 1:
+            return capture.read(placed)
+        events, own = capture.read(), capture.metadata
+        start = numbers(events, "start_ns") + (own.origin_unix_ns - self.metadata.origin_unix_ns)
+        return put(events, start_ns=start, rank=np.full(len(events), own.rank, np.int32))

@@ -1,0 +1,77 @@
+"""What a view declares, and how its totals are ordered and added up."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.metadata import Metadata
+
+_ASCENDING = ("step", "rank", "start_ns", "depth")
+_NEEDS = {"flops": "with_flops", "flops_per_s": "with_flops", "bytes": "profile_memory"}
+# torch.profiler's names, so that a ported call keeps working.
+_ALIASES = {
+    "self_cpu_time_total": "self_ns",
+    "cpu_time_total": "total_ns",
+    "cpu_time": "mean_ns",
+    "count": "calls",
+    "self_device_time_total": "device_ns",
+    "self_cpu_memory_usage": "bytes",
+}
+
+
+class Section(NamedTuple):
+    """A view's place in the report."""
+
+    position: int
+    title: str  # in the terminal
+    link: str  # on the page
+    applies: Callable[[Metadata], bool] = lambda _: True
+
+
+class View(NamedTuple):
+    name: str
+    row: str  # for the manual: what there is a row for
+    compute: Callable[[pa.Table], pa.Table]
+    sort_by: str
+    keys: tuple[str, ...] = ()  # rows of several captures are added where these agree; never if there is none
+    needs: str | None = None  # an option of the capture
+    needs_places: bool = True  # whether it reads module, stack, line, phase or step
+    section: Section | None = None
+    headings: Mapping[str, str] = {}  # for columns whose usual heading would mislead
+    arrange: Callable[[pa.Table], pa.Table] = lambda totals: totals  # after sorting
+    shown: Callable[[pa.Table, int], pa.Table] = lambda totals, limit: totals.slice(0, limit)  # for reading
+
+    def ordered(self, totals: pa.Table, sort_by: str | None, metadata: Metadata) -> pa.Table:
+        """Text and numbering ascend, and quantities descend."""
+        asked = self.sort_by if sort_by is None else sort_by
+        spellings = (asked, f"{asked}_ns", _ALIASES.get(str(asked)))
+        column = next((name for name in spellings if name in totals.column_names), None)
+        if column is None:
+            choices = ", ".join(totals.column_names)
+            raise ValueError(f"{sort_by=} is not a column of by={self.name!r}. The choices are: {choices}")
+        metadata.require(_NEEDS.get(column), f"{sort_by=}")
+        labels = [field.name for field in totals.schema if pa.types.is_string(field.type)]
+        direction = "ascending" if column in (*labels, *_ASCENDING) else "descending"
+        ties = [(label, "ascending") for label in labels if label != column]
+        return self.arrange(totals.sort_by([(column, direction), *ties]))
+
+    def added(self, one: pa.Table, other: pa.Table) -> pa.Table:
+        """The totals of two captures as one."""
+        both = pa.concat_tables([one, other], promote_options="permissive")
+        if not self.keys:
+            return both
+        if "flops_per_s" in both.column_names:  # rates do not add up, but the times behind them do
+            flops, rate = both["flops"].to_numpy(), both["flops_per_s"].to_numpy()
+            seconds = np.divide(flops, rate, out=np.zeros(len(both)), where=rate > 0)
+            both = both.drop_columns("flops_per_s").append_column("flops_per_s", pa.array(seconds))
+        values = [name for name in both.column_names if name not in self.keys]
+        sums = both.group_by(list(self.keys), use_threads=False).aggregate([(name, "sum") for name in values])
+        columns = {name: sums[name] for name in self.keys}
+        columns |= {name: sums[f"{name}_sum"].to_numpy() for name in values}
+        if "mean_ns" in columns:
+            columns["mean_ns"] = columns["total_ns"] // np.maximum(columns["calls"], 1)
+        if "flops_per_s" in columns:
+            columns["flops_per_s"] = columns["flops"] / np.maximum(columns["flops_per_s"], 1e-9)
+        return pa.table({name: columns[name] for name in one.column_names})

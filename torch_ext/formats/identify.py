@@ -1,0 +1,44 @@
+"""Says what a file seems to be, for the error when it is of the wrong kind."""
+
+import json
+import re
+
+import puremagic
+
+from .._guest import ignoring
+
+# What people mistake for a profile. puremagic knows the common kinds of file, but not these.
+_MISTAKES = (
+    (r"\s*\Z", "empty"),
+    (r"PK\x03\x04.*(data|bytecode)\.pkl", "a PyTorch checkpoint or model"),
+    (r"PK\x03\x04", "a zip archive, as an ETRecord is"),
+    (r"(?i)\s*<!doctype html", "an HTML page, as a report is"),
+    (r"\x80[\x02-\x05].*(segments|device_traces)", "a CUDA memory snapshot"),
+    (r".{4,8}ED\d\d", "an ETDump, which torch_ext.edge.load_etdump opens"),
+    (r".{4}ET\d\d", "a .pte program"),
+    (r"NVIDIA Tegra Profiler", "an Nsight Systems report"),
+    (r"\n.{1,16}/(host|device):", "an XSpace file, which XProf opens"),
+    (r"version https://git-lfs", "a Git LFS pointer. Run git lfs pull"),
+    (r'\s*\{.*"nodes"\s*:.*"(rf_id|ctrl_deps|op_schema)"', "a PyTorch execution trace, which has no times"),
+    (
+        r'\s*\{\s*"(schemaVersion|deviceProperties|distributedInfo)"',
+        "a trace that ends before its first event",
+    ),
+    (r"\s*\{", 'JSON with no "traceEvents" list'),
+    (r'\s*\[\s*([\[{"\]\d-]|true|false|null)', "a JSON array of something other than trace events"),
+    (r"[^\n]*;[^\n]* \d+\r?\n", "folded stacks, which have no timeline"),
+    (r"(#!.*python|(.*\n)?(import \w|from [\w.]+ import ))", "a Python script. `torch-ext run` profiles one"),
+)
+
+
+def identify(head: bytes) -> str:
+    """From the first bytes of a file, the end of a sentence such as "It seems to be ..."."""
+    head = head[:4096]
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    for pattern, what in _MISTAKES:
+        if any(re.match(pattern, reading, re.DOTALL) for reading in (head.decode("latin-1"), text)):
+            return what
+    with ignoring(puremagic.PureError):
+        if kind := puremagic.from_string(head, mime=True).rpartition("/")[2]:
+            return f"a {kind.removeprefix('x-')} file"
+    return "binary data" if re.search("[\0\ufffd]", text[:-1]) else "plain text"
