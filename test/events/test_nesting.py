@@ -10,7 +10,7 @@ from support import ALL_OPTIONS, assert_well_nested, constructed, trainer, value
 
 import torch_ext
 from torch_ext import _native
-from torch_ext.events.columns import group
+from torch_ext.events.columns import BLOCK, group
 from torch_ext.passes import nesting
 
 spans = st.lists(
@@ -29,15 +29,15 @@ def end(row):
     return row["start_ns"] + row["duration_ns"]
 
 
-def nesting_by(way, block=nesting.BLOCK):
+def nesting_by(way):
     loop = _native.load("recorder").nest_spans if way == "loop" else None
-    return mock.patch.multiple(nesting, compiled_loop=loop, BLOCK=block)
+    return mock.patch.object(nesting, "compiled_loop", loop)
 
 
 @pytest.mark.parametrize("way", ["loop", "columns"])
-@given(spans, st.sampled_from([1, 2**55]), st.sampled_from([1, 3, nesting.BLOCK]))
-def test_any_spans_nest_as_a_plain_search_says(way, spans, scale, block):
-    with nesting_by(way, block):
+@given(spans, st.sampled_from([1, 2**55]))
+def test_any_spans_nest_as_a_plain_search_says(way, spans, scale):
+    with nesting_by(way):
         prof = constructed(
             [(str(n), s * scale, d * scale, {"thread": t, "kind": k}) for n, (s, d, t, k) in enumerate(spans)]
         )
@@ -63,7 +63,7 @@ def test_a_real_capture_nests_the_same_with_no_compiled_code():
         list(pool.map(lambda step: [step() for _ in range(3)], [trainer()[0], trainer()[0]]))
     assert nesting.compiled_loop is not None
     events = prof.events
-    with nesting_by("columns", block=100):
+    with nesting_by("columns"):
         assert nesting.nest(events).equals(events)
     assert len(set(events["thread"].to_pylist())) > 1
 
@@ -83,7 +83,7 @@ def test_groups_are_the_distinct_combinations(keys):
 
 
 def test_a_capture_of_many_blocks_has_each_event_in_its_place():
-    count = nesting.BLOCK + 100
+    count = BLOCK + 100
     with torch_ext.profile() as prof, torch_ext.annotate("all"):
         for number in range(count):
             with torch_ext.annotate(f"outer {number % 7}"), torch_ext.annotate(f"inner {number % 5}"):

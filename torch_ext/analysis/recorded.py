@@ -1,6 +1,6 @@
 """What a Profile holds: one capture or many, and the answers worked out from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -93,18 +93,14 @@ class Recorded:
         return Evidence(events, capture.metadata, capture.read, bool(numbers(events, "rank").any()))
 
     def _totals(self, wanted: Sequence[View], sort_by: str | None) -> dict[str, pa.Table]:
-        each = self._totals_by_capture(wanted)
-        sums = next(each)
-        for tables in each:
-            sums = list(map(View.added, wanted, sums, tables))
-        pairs = zip(wanted, sums, strict=True)
-        return {view.name: view.ordered(totals, sort_by, self.metadata) for view, totals in pairs}
-
-    def _totals_by_capture(self, wanted: Sequence[View]) -> Iterator[list[pa.Table]]:
+        sums: list[pa.Table] = []
         for capture in self.captures:
             events = self._read(capture, placed=any(view.needs_places for view in wanted))
-            yield [view.compute(events) for view in wanted]
-            del events
+            tables = [view.compute(events) for view in wanted]
+            sums = list(map(View.added, wanted, sums, tables)) if sums else tables
+            del events  # before the next is read
+        pairs = zip(wanted, sums, strict=True)
+        return {view.name: view.ordered(totals, sort_by, self.metadata) for view, totals in pairs}
 
     def _read(self, capture: Capture, placed: bool = True) -> pa.Table:
         """One capture's events. Among others, they get its rank and their common clock."""

@@ -15,17 +15,10 @@ class Sums:
         self._events, self._groups, self._size = events, groups, size
 
     def count(self, chosen: np.ndarray) -> np.ndarray:
-        return self._sum(np.broadcast_to(1, len(chosen)), chosen)
+        return sum_by(self._groups, chosen, self._size)
 
     def of(self, column: str, chosen: np.ndarray) -> np.ndarray:
-        return self._sum(numbers(self._events, column), chosen)
-
-    def _sum(self, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        # Picking rows out costs more than adding them, so the smaller side is picked.
-        most = np.count_nonzero(chosen) > len(chosen) // 2
-        rows = np.flatnonzero(~chosen if most else chosen)
-        picked = sum_by(self._groups[rows], values[rows], self._size)
-        return sum_by(self._groups, values, self._size) - picked if most else picked
+        return sum_by(self._groups, numbers(self._events, column) * chosen, self._size)
 
     def costs(self, kind: Text) -> dict[str, np.ndarray]:
         """Device time, bytes allocated, FLOPs, and the time of the ops that did those FLOPs."""

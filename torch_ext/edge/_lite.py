@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _native
 from .._guest import raise_if_the_jobs, warn_user
+from .._torch import edge
 from ..analysis.recorded import Recorded
 from ..events.metadata import Metadata
 from ..formats.files import PathLike
@@ -125,8 +126,7 @@ class profile(Profile):
 def _interpreter_module(module: Any) -> Any:
     import torch
 
-    inner = getattr(module, "_c", module)
-    if isinstance(inner, torch._C.LiteScriptModule):
+    if (inner := edge.lite_module(module)) is not None:
         return inner
     if isinstance(module, torch.jit.ScriptModule):
         advice = "Save it with _save_for_lite_interpreter(path, _save_mobile_debug_info=True), and load that."

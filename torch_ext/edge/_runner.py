@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._torch import edge
 from ..events.metadata import Metadata
 from ..formats.files import PathLike
 from ..passes.callbacks import Callback, checked_callbacks
@@ -124,9 +125,7 @@ def _run(
 
 def _checked_inputs(inputs: Any, wanted: list[Value], method: str) -> list[Any]:
     """The runtime answers a wrong input with an error code, or by ending the process."""
-    from torch.utils._pytree import tree_leaves
-
-    given = tree_leaves(inputs)
+    given = edge.flat_inputs(inputs)
     advice = "Pass inputs like those that the model was exported with."
     if len(given) != len(wanted):
         expected = "; ".join(map(_describe, wanted)) or "none"

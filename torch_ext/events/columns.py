@@ -130,6 +130,14 @@ def put(events: pa.Table, **columns: pa.Array | np.ndarray | Text) -> pa.Table:
     return events
 
 
+def copy_text(events: pa.Table, names: Sequence[str], rows: np.ndarray, sources: np.ndarray) -> pa.Table:
+    """Gives ``rows`` what the ``sources`` have in the named columns."""
+    for name in (name for name in names if has_any(events, name)):
+        column = text(events, name)
+        events = put(events, **{name: column.overlaid(rows, column.take(sources))})
+    return events
+
+
 def group(*keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Numbers the combinations of integer keys. Gives each row's group, and each group's first row."""
     combined, size = np.zeros(len(keys[0]), np.int64), 1

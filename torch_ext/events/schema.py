@@ -1,7 +1,5 @@
 """The columns of the event table. docs/source/events.rst says what each holds."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 
@@ -46,14 +44,6 @@ SCHEMA = pa.schema(
 _FIELDS = {field.name: field for field in SCHEMA}
 REQUIRED = ("kind", "name", "start_ns", "duration_ns")
 _ZERO_BY_DEFAULT = ("self_ns", "thread", "lane", "rank", "instant", "unfinished", "cut")
-_FIRST_WITH_SAME_DEFAULT = {
-    name: next(
-        other
-        for other in _FIELDS
-        if _FIELDS[other].type == field.type and (other in _ZERO_BY_DEFAULT) == (name in _ZERO_BY_DEFAULT)
-    )
-    for name, field in _FIELDS.items()
-}
 _NO_VALUES = pa.array([], pa.string())
 _TIME_LIMIT_NS = 2**61
 
@@ -72,9 +62,11 @@ def conform(events: object) -> pa.Table:
         raise ValueError("two columns of the events have the same name")
     if missing := [name for name in REQUIRED if name not in names]:
         raise ValueError(f"the events lack the column {', '.join(missing)}")
-    given, default = dict(zip(names, events.columns, strict=True)), _defaults(len(events))
+    given = dict(zip(names, events.columns, strict=True))
+    # Zeroed pages that are never written take no memory, so unused columns are free.
+    zeros = pa.py_buffer(np.zeros(len(events) + 1, np.int64))
     columns = {
-        name: _conform_column(given.pop(name), field, default) if name in given else default(name)
+        name: _conform_column(given.pop(name, None), field) or _default(field, len(events), zeros)
         for name, field in _FIELDS.items()
     }
     _check_values(columns)
@@ -121,20 +113,6 @@ def empty() -> pa.Table:
     return conform(SCHEMA.empty_table())
 
 
-def _defaults(rows: int) -> Callable[[str], pa.Array]:
-    """Gives the column of a name as leaving it out would. Those of one type are one array."""
-    # Zeroed pages that are never written take no memory, so unused columns are free.
-    zeros = pa.py_buffer(np.zeros(rows + 1, np.int64))
-    made: dict[str, pa.Array] = {}
-
-    def default(name: str) -> pa.Array:
-        if (twin := _FIRST_WITH_SAME_DEFAULT[name]) not in made:
-            made[twin] = _default(_FIELDS[twin], rows, zeros)
-        return made[twin]
-
-    return default
-
-
 def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
     if field.name in _ZERO_BY_DEFAULT:
         return pa.Array.from_buffers(field.type, rows, [None, zeros], null_count=0)
@@ -144,11 +122,12 @@ def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
     return pa.Array.from_buffers(field.type, rows, buffers, null_count=rows)
 
 
-def _conform_column(column: pa.ChunkedArray, field: pa.Field, default: Callable[[str], pa.Array]) -> pa.Array:
-    if column.null_count == len(column):
-        if field.name in REQUIRED and len(column):
-            raise ValueError(f"the column {field.name} holds nulls")
-        return default(field.name)
+def _conform_column(column: pa.ChunkedArray | None, field: pa.Field) -> pa.Array | None:
+    """None for a column that holds nothing."""
+    if column is not None and column.null_count and field.name in REQUIRED:
+        raise ValueError(f"the column {field.name} holds nulls")
+    if column is None or column.null_count == len(column):
+        return None
     try:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if field.type != TEXT:
@@ -157,7 +136,8 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field, default: Callable[
             array = array.cast(pa.string()).dictionary_encode()
     except pa.ArrowException as error:
         raise_if_the_jobs(error)
-        raise ValueError(f"the column {field.name} must hold {_describe(field)}: {error}") from None
+        wanted = "text" if field.type == TEXT else field.type
+        raise ValueError(f"the column {field.name} must hold {wanted}: {error}") from None
     if array.null_count and field.name in _ZERO_BY_DEFAULT:
         return array.fill_null(pa.scalar(0).cast(field.type))
     return array
@@ -166,10 +146,6 @@ def _conform_column(column: pa.ChunkedArray, field: pa.Field, default: Callable[
 def _has_distinct_values(array: pa.DictionaryArray) -> bool:
     values = array.dictionary
     return not values.null_count and len(set(values.to_pylist())) == len(values)
-
-
-def _describe(field: pa.Field) -> str:
-    return "text" if field.type == TEXT else str(field.type)
 
 
 def _check_values(columns: dict[str, pa.Array]) -> None:

@@ -40,5 +40,6 @@ def identify(head: bytes) -> str:
             return what
     with ignoring(puremagic.PureError):
         if kind := puremagic.from_string(head, mime=True).rpartition("/")[2]:
-            return f"a {kind.removeprefix('x-')} file"
+            advice = "; unpack it first" if re.search("zip|zstd|xz|tar", kind) else ""
+            return f"a {kind.removeprefix('x-')} file{advice}"
     return "binary data" if re.search("[\0\ufffd]", text[:-1]) else "plain text"

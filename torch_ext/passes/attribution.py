@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events import schema
-from ..events.columns import Text, has_any, look_up, numbers, present, put, text
+from ..events.columns import Text, copy_text, has_any, look_up, numbers, present, put, text
 from ..events.steps import BACKWARD_PREFIX
 from ..events.tree import nearest
 
@@ -44,14 +44,7 @@ def charge_backward(events: pa.Table) -> pa.Table:
     # A module that checkpointing runs again, inside a node, keeps its own path.
     source = look_up(origin, nearest(parent, is_task | text(events, "kind").among("module")))
     rows = np.flatnonzero(source >= 0)
-    source = source[rows]
-    for column in ("module", "stack"):
-        if has_any(events, column):
-            codes, values = text(events, column)
-            codes = codes.copy()
-            codes[rows] = codes[source]
-            events = put(events, **{column: Text(codes, values)})
-    return events
+    return copy_text(events, ("module", "stack"), rows, source[rows])
 
 
 def _mark_as_forward(events: pa.Table, makers: np.ndarray) -> pa.Table:

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import Text, has_any, numbers, put, text
+from ..events.columns import copy_text, numbers, put, text
 from ..events.tree import nearest
 from .attribution import charge_backward
 from .nesting import nest
@@ -28,13 +28,8 @@ def charge_device_rows(rows: pa.Table) -> pa.Table:
     source = np.where(op >= 0, op, launch)  # a launch outside any op still has a module and a stack
 
     charged = text(rows, "op").overlaid(kernels[op >= 0], text(rows, "name").take(op[op >= 0]))
-    rows = put(rows, op=charged)
-    for column in ("module", "stack", "shapes", "dtypes"):
-        if has_any(rows, column):
-            codes, values = text(rows, column)
-            codes = codes.copy()
-            codes[kernels[source >= 0]] = codes[source[source >= 0]]
-            rows = put(rows, **{column: Text(codes, values)})
+    columns = ("module", "stack", "shapes", "dtypes")
+    rows = copy_text(put(rows, op=charged), columns, kernels[source >= 0], source[source >= 0])
     return rows.drop_columns(["correlation", "external"])
 
 

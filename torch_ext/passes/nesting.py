@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events import schema
-from ..events.columns import BLOCK, group, nullable, numbers, put, text
+from ..events.columns import group, nullable, numbers, put, text
 from ..events.tree import time_order, tracks
 
 # Set once the recorder is loaded. Reading a file must need no compiler, so NumPy can do the same.
@@ -16,7 +16,10 @@ compiled_loop: Callable[..., bool] | None = None
 
 def nest(events: pa.Table) -> pa.Table:
     """Sorts a conformed table by start, outer spans first, and fills ``parent``, ``lane`` and ``self_ns``."""
-    events = _sorted(events)
+    if len(events) == 0:
+        return events
+    if (order := time_order(numbers(events, "start_ns"), numbers(events, "duration_ns"))) is not None:
+        events = schema.take(events, order)
     start, duration = numbers(events, "start_ns"), numbers(events, "duration_ns")
     track = tracks(events)
     lane = np.zeros(len(events), np.int32)
@@ -46,77 +49,39 @@ def _nested(
     return parent, own[:-1]
 
 
-def _sorted(events: pa.Table) -> pa.Table:
-    start, duration = numbers(events, "start_ns"), numbers(events, "duration_ns")
-    order = time_order(start, duration)
-    return events if order is None else schema.take(events, order)
-
-
-def _on_one_line(
-    track: np.ndarray, start: np.ndarray, duration: np.ndarray
-) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
-    """Lays the tracks end to end. Gives the rows in that order (None for unchanged), starts and ends."""
+def _on_one_line(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Lays the tracks end to end in time. Gives the rows in that order, and their new starts and ends."""
     end = start + duration
-    count = int(track.max(initial=0)) + 1
-    if count == 1:
-        return None, start, end
-    if (int(end.max()) - int(start[0]) + 1) * count >= 2**62:
+    if (int(end.max()) - int(start[0]) + 1) * (int(track.max()) + 1) >= 2**62:  # keep only the times' order
         start, end = np.split(np.unique(np.concatenate([start, end]), return_inverse=True)[1], 2)
-    order = _stable_order(track).astype(np.int32)
+    order = _stable_order(track)
     shift = track[order].astype(np.int64) * (int(end.max()) - int(start[0]) + 1) - start[0]
     return order, start[order] + shift, end[order] + shift
 
 
 def _stable_order(small: np.ndarray) -> np.ndarray:
     # NumPy radix-sorts 16-bit keys, which is many times faster.
-    return np.argsort(small.astype(np.min_scalar_type(small.max(initial=0))), kind="stable")
+    return np.argsort(small.astype(np.min_scalar_type(small.max())), kind="stable").astype(np.int32)
 
 
 def _parents(track: np.ndarray, start: np.ndarray, duration: np.ndarray) -> np.ndarray | None:
     order, start, end = _on_one_line(track, start, duration)
-    parent = _depths(start, end)  # each block of depths is replaced by its parents
-    latest = np.full(parent.max(initial=0) + 1, -1, np.int32)  # for each depth, its last row's parent
-    depth_before = 0
-    for first in range(0, len(start), BLOCK):
-        block = parent[first : first + BLOCK]
-        # Ordered by depth, siblings are neighbours, and the first of them directly follows its parent.
-        by_depth = _stable_order(block)
-        depth, follows = block.take(by_depth), (np.diff(block, prepend=depth_before) > 0).take(by_depth)
-        depth_before = int(block[-1])
-        leaders = np.flatnonzero(follows | np.append(True, depth[1:] != depth[:-1]))
-        above = np.where(follows[leaders], by_depth[leaders] + (first - 1), latest[depth[leaders]])
-        latest[depth[leaders]] = above
-        block[by_depth] = np.repeat(above, np.diff(leaders, append=len(block)))
-        if ((end[first : first + BLOCK] > end.take(block)) & (block >= 0)).any():
-            return None
-    if order is not None:
-        parent[order] = np.append(order, np.int32(-1))[parent]
+    is_span = end > start
+    depth = np.cumsum(is_span) - is_span - np.searchsorted(np.sort(end[is_span]), start, "right")
+    # Ordered by depth, siblings are neighbours, and the first of them is the row right after its parent.
+    by_depth = _stable_order(depth)
+    is_first = (np.diff(depth, prepend=0) > 0)[by_depth]
+    parent = np.empty_like(order)
+    parent[by_depth] = np.append(-1, by_depth[is_first] - 1)[np.cumsum(is_first)]
+    if ((end > end[parent]) & (parent >= 0)).any():
+        return None
+    parent[order] = np.append(order, np.int32(-1))[parent]
     return parent
-
-
-def _depths(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """For each row, the number of earlier spans that are open at its start."""
-    depth = np.empty(len(start), np.int32)
-    still_open = end[:0]
-    for first in range(0, len(start), BLOCK):
-        starts, ends = start[first : first + BLOCK], end[first : first + BLOCK]
-        is_span = ends > starts
-        ends = np.sort(np.concatenate([still_open, ends[is_span]]))
-        # Two sorted runs merge faster than one searches the other. The low bit tells starts from ends.
-        edges = (np.concatenate([ends, starts]) - start[0]).view(np.uint64)
-        edges <<= np.uint64(1)
-        edges[len(ends) :] |= np.uint64(1)
-        edges.sort(kind="stable")
-        ended = np.flatnonzero(edges.astype(np.uint8) & 1 != 0) - np.arange(len(starts))
-        depth[first : first + BLOCK] = len(still_open) + np.cumsum(is_span) - is_span - ended
-        still_open = ends[ended[-1] :]
-    return depth
 
 
 def _crossing(track: np.ndarray, start: np.ndarray, duration: np.ndarray, movable: np.ndarray) -> np.ndarray:
     """Rows without which the rest nest. Of two that cross, a movable one is chosen if there is one."""
-    order, start, end = _on_one_line(track, start, duration)
-    rows = np.arange(len(start)) if order is None else order
+    rows, start, end = _on_one_line(track, start, duration)
     loose = np.zeros(len(start), bool)
     # Reversing time turns "outlives the span it began in" into "is outlived by a span begun in it".
     for first, last, eligible in (

@@ -7,7 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..events import schema
-from ..events.columns import Text, group, has_any, numbers, ordinals, present, put, tensors_of, text
+from ..events.columns import (
+    Text,
+    copy_text,
+    group,
+    has_any,
+    numbers,
+    ordinals,
+    present,
+    put,
+    tensors_of,
+    text,
+)
 
 _SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
 
@@ -40,11 +51,7 @@ def follow_ops(events: pa.Table) -> pa.Table:
     keys = (numbers(events, "rank"), numbers(events, "thread"), text(events, "name").codes)
     groups, examples = group(end, *(key[rows] for key in keys))
     targets, sources = rows[len(ops) :], rows[examples[groups[len(ops) :]]]
-    for column in ("module", "stack"):
-        if has_any(events, column):
-            values = text(events, column)
-            events = put(events, **{column: values.overlaid(targets, values.take(sources))})
-    return events
+    return copy_text(events, ("module", "stack"), targets, sources)
 
 
 def _labels(ops: pa.Table) -> pa.Array:

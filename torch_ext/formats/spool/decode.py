@@ -115,7 +115,7 @@ def _add_threads(
     entries >>= 8
     np.minimum(entries, len(names), out=entries)
     system_id, torch_id = np.zeros((2, len(names) + 1), np.int64)
-    used = _used(entries)
+    used = np.flatnonzero(np.bincount(entries))
     for entry in used.tolist():
         if DESCRIPTION < entry < len(names):
             system, logical, name = names[entry].split(" ", 2)
@@ -150,7 +150,7 @@ def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[st
         if ids.max(initial=0) >= len(names):
             ids = np.where(ids < len(names), ids, NAME_TABLE_FULL)
         used: list[str | None] = [None] * len(names)
-        for number in _used(ids).tolist():
+        for number in np.flatnonzero(np.bincount(ids)).tolist():
             used[number] = names[number] if number >= first else None
         return Text.of(ids, used, out=ids)
 
@@ -170,16 +170,6 @@ def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[st
         lines = [[*text.split("\n"), "", ""] for text in detail.values]
         for place, column in enumerate(("shapes", "dtypes", "attributes")):
             columns[column] = Text.of(detail.codes, [parts[place] or None for parts in lines])
-
-
-def _used(ids: np.ndarray) -> np.ndarray:
-    """The distinct values, which are small."""
-    if len(ids) == 0 or ids.min() == ids.max():
-        return ids[:1]
-    seen = np.zeros(int(ids.max()) + 1, bool)
-    for first in range(0, len(ids), BLOCK):
-        seen[ids[first : first + BLOCK].astype(np.intp)] = True
-    return np.flatnonzero(seen)
 
 
 def _add_memory(columns: Columns, fields: Fields, kind: np.ndarray) -> np.ndarray | None:

@@ -1,10 +1,8 @@
 """Reads the bytes that the recorder wrote. csrc/recorder/layout.h defines them."""
 
 import errno
-import itertools
 import os
 import struct
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -123,11 +121,9 @@ class Raw:
         still_open = slots[self.records["tag"][slots] != Kind.EMPTY]
         if not self.stop_ticks:
             still_open = self._not_also_finished(still_open, (logs * SLOTS + counts)[counts > 0])
-        runs = list(zip((logs * SLOTS + 1).tolist(), counts.tolist(), strict=True))
-        start = self.records["start"]
-        ticks = np.concatenate([start[still_open], *(start[first : first + count] for first, count in runs)])
-        places = itertools.chain([still_open], (np.arange(first, first + count) for first, count in runs))
-        return _in_order(ticks, places, bits=len(start).bit_length())
+        runs = zip((logs * SLOTS + 1).tolist(), counts.tolist(), strict=True)
+        places = np.concatenate([still_open, *(np.arange(first, first + count) for first, count in runs)])
+        return places[np.argsort(self.records["start"][places], kind="stable")]
 
     def _not_also_finished(self, still_open: np.ndarray, latest: np.ndarray) -> np.ndarray:
         """A process can be killed between logging a span and taking it off the stack."""
@@ -142,19 +138,3 @@ class Raw:
     def _used_as(self, use: int) -> np.ndarray:
         chunks = np.flatnonzero(self._chunks["use"][1:] == use) + 1
         return chunks[np.argsort(self._chunks["serial"][chunks])]
-
-
-def _in_order(ticks: np.ndarray, places: Iterable[np.ndarray], bits: int) -> np.ndarray:
-    """The places, which come in pieces and fit ``bits``, by tick and then by place. It uses ``ticks`` up."""
-    if len(ticks) == 0 or (int(ticks.max()) - (least := int(ticks.min()))) >> (63 - bits):
-        joined = np.concatenate(list(places))
-        return joined[np.lexsort((joined, ticks))]
-    # Sorting each place in the low bits of its tick takes half the time of argsort, and no more memory.
-    row = 0
-    for piece in places:
-        keys = ticks[row : row + len(piece)]
-        keys[:] = (keys - least) << bits | piece
-        row += len(piece)
-    ticks.sort(kind="stable")  # a merge of runs, and so linear: a log is all but in order
-    ticks &= (1 << bits) - 1
-    return ticks
