@@ -28,6 +28,7 @@ _MISTAKES = (
     (r'\s*\[\s*([\[{"\]\d-]|true|false|null)', "a JSON array of something other than trace events"),
     (r"[^\n]*;[^\n]* \d+\r?\n", "folded stacks, which have no timeline"),
     (r"(#!.*python|(.*\n)?(import \w|from [\w.]+ import ))", "a Python script. `torch-ext run` profiles one"),
+    (r"[^\x00-\x08\x1f\x80-\x9f\ufffd]*.?\Z", "plain text"),
 )
 
 
@@ -39,7 +40,7 @@ def identify(head: bytes) -> str:
         if any(re.match(pattern, reading, re.DOTALL) for reading in (head.decode("latin-1"), text)):
             return what
     with ignoring(puremagic.PureError):
-        if kind := puremagic.from_string(head, mime=True).rpartition("/")[2]:
-            advice = "; unpack it first" if re.search("zip|zstd|xz|tar", kind) else ""
-            return f"a {kind.removeprefix('x-')} file{advice}"
-    return "binary data" if re.search("[\0\ufffd]", text[:-1]) else "plain text"
+        kind = re.split("[/.-]", puremagic.from_string(head, mime=True))[-1]  # such as application/x-tar
+        if kind not in ("", "stream"):
+            return f"a {kind} file" + "; unpack it first" * bool(re.search("zip|zstd|xz|tar|parquet", kind))
+    return "binary data"
