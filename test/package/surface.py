@@ -36,13 +36,15 @@ def exports(module):
 
 
 def names():
-    """Each dotted name, with its parameters if it is a function of ours."""
+    """Each dotted name, with its parameters if it is a function or a class of ours."""
     found = {}
     for module in (importlib.import_module(f"torch_ext{suffix}") for suffix in MODULES):
         for name in exports(module):
             path, value = f"{module.__name__}.{name}", getattr(module, name)
             members = inspect.getmembers(value) if inspect.isclass(value) else []
-            found[path] = parameters(value) if is_ours(value) else None
+            # A class is called as a function is, so a released function may become one.
+            is_callable = is_ours(value.__init__ if inspect.isclass(value) else value)
+            found[path] = parameters(value) if is_callable else None
             for member, method in members:
                 if is_ours(method) and (not member.startswith("_") or member in ("__init__", "__new__")):
                     found[f"{path}.{member}"] = parameters(method)

@@ -1,15 +1,19 @@
 """Names for parts of a program. With no capture on they need neither torch nor compiled code."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
 import math
 import numbers
+import operator
 import sys
+import types
 from collections.abc import Callable
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from .._guest import raise_if_the_jobs
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -23,10 +27,11 @@ _LONGEST_ATTRIBUTE = 1000
 
 
 class _Active:
-    __slots__ = ("recorder",)  # a slot is the fastest attribute to read
+    __slots__ = ("marked_step", "recorder")  # a slot is the fastest attribute to read
 
     def __init__(self) -> None:
         self.recorder: Any = None
+        self.marked_step = False
 
 
 active = _Active()
@@ -42,94 +47,168 @@ def _ask_compiler() -> bool:
 is_compiling = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _ask_compiler)
 
 
-class Span:
-    """What :func:`annotate` gives. A constructor written in Python would add a quarter to the idle cost."""
+class _Span:
+    """What ``annotate(...)`` gives, and the base of that class."""
 
-    __slots__ = ("_attributes", "_name")
-    _kind = _ANNOTATION
-    _number = _NO_NUMBER
+    __slots__ = ("_span_attributes", "_span_number", "name")
+    _span_kind = _ANNOTATION
 
-    _name: str
-    _attributes: dict[str, object]
+    name: str
+    _span_attributes: dict[str, object]
+    _span_number: object
 
     def __enter__(self) -> "Self":
-        if (recorder := active.recorder) is not None:
-            name = self._name.encode(errors="backslashreplace")
-            recorder.begin(self, self._kind, name, _detail(self._attributes), self._number)
+        if active.recorder is not None:
+            _begin(self)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if (recorder := active.recorder) is not None:
             recorder.end(self, error)
 
     def __call__(self, function: Function) -> Function:
         """A coroutine or a generator gets one span, from its first step to its last."""
+        is_ours = type(self).__module__ == __name__
+
+        def own_span() -> "contextlib.AbstractContextManager[object]":
+            """Calls that interleave on one thread are told apart by their span object."""
+            if is_ours and (self._span_kind == _ANNOTATION or is_compiling()):
+                return annotate(self.name, **self._span_attributes)
+            return self if is_compiling() else copy.copy(self)
+
         if inspect.iscoroutinefunction(function):
 
             async def wrapper(*args: Any, **kwargs: Any) -> Any:
-                with self._another():
+                with own_span():
                     return await function(*args, **kwargs)
 
         elif inspect.isgeneratorfunction(function):
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                with self._another():
+                with own_span():
                     return (yield from function(*args, **kwargs))
 
         else:
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                if is_compiling() or active.recorder is None:
+                if is_ours and (is_compiling() or active.recorder is None):
                     return function(*args, **kwargs)
                 with self:
                     return function(*args, **kwargs)
 
         return cast(Function, functools.wraps(function)(wrapper))
 
-    def _another(self) -> "Span":
-        """Calls that interleave on one thread are told apart by their span object."""
-        return make_span(Span, self._name, self._attributes)
 
-
-class StepSpan(Span):
-    __slots__ = ("_number",)
-    _kind = _STEP
-
-
-class RuntimeSpan(Span):
-    """A call into a device's runtime."""
-
+class _Step(_Span):
     __slots__ = ()
-    _kind = _RUNTIME
+    _span_kind = _STEP
+
+    def __enter__(self) -> "Self":
+        active.marked_step = True
+        if active.recorder is not None:
+            _begin(self)
+        return self
 
 
-def annotate(name: str, **attrs: object) -> Span:
+def _make_span(name: str, **attrs: object) -> _Span:
+    if type(name) is not str:
+        _check_name(name)
+    span = _Span()
+    span.name, span._span_attributes = name, attrs
+    return span
+
+
+def _make_step(name: str, step_num: int | None = None, **kwargs: object) -> _Step:
+    if type(name) is not str:
+        _check_name(name)
+    step = _Step()
+    step.name, step._span_number, step._span_attributes = name, step_num, kwargs
+    return step
+
+
+class _Shortcut(type):
+    """Lets a class name a function that is called in its place, and the plain class that this gives.
+
+    Running ``__new__`` and ``__init__`` would nearly double the idle cost. Only subclasses, which do not
+    inherit the shortcut, and torch.compile, which ignores it, run them.
+    """
+
+    __call__ = property(operator.attrgetter("_span_maker"))  # type: ignore[assignment]
+
+    def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> None:
+        super().__init__(name, bases, members, **options)
+        cls._span_maker, cls._span_class = members.get("_span_shortcut", (type.__call__.__get__(cls), ()))
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls._span_class) or super().__instancecheck__(instance)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        return inspect.signature(types.MethodType(cls.__init__, cls))  # type: ignore[misc]
+
+
+class annotate(_Span, metaclass=_Shortcut):
     """Names a span of code, as a context manager or a decorator. It shows in whichever capture is on.
 
     Keywords become the span's attributes. With no capture on it does next to nothing, so it can stay in the
-    code. Inside a region that ``torch.compile`` compiles, it is left out.
+    code. Inside a region that ``torch.compile`` compiles, it is left out. A subclass's own code still runs.
     """
-    if is_compiling() or type(name) is not str:
-        return make_span(Span, name, attrs)
-    span = Span()  # the usual case spares a call
-    span._name, span._attributes = name, attrs
-    return span
+
+    __slots__ = ()
+    _span_shortcut = _make_span, _Span
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() and cls.__module__ == __name__:
+            # The compiler can resume after a graph break inside a nullcontext, but not inside one of ours.
+            return contextlib.nullcontext()
+        return object.__new__(cls)
+
+    def __init__(self, /, name: str, **attrs: object) -> None:
+        _check_name(name)
+        self.name, self._span_attributes = name, attrs
+
+    def __enter__(self) -> "Self":
+        # The compiler must not read ``active``, or it would compile again when a capture starts.
+        return self if is_compiling() else super().__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not is_compiling():
+            super().__exit__(kind, error, traceback)
 
 
-def make_span(kind: type[Span], name: str, attributes: dict[str, object], step: object = None) -> Span:
-    if is_compiling():
-        # The compiler can resume after a graph break inside this one, but not inside one of ours.
-        return contextlib.nullcontext()  # type: ignore[return-value]
+class StepTrace(annotate, _Step):
+    """A :class:`Trace` around one step, which ``step_num`` numbers.
+
+    Entering it sets the flag of :func:`get_tracer_marked_step`. It never waits for the device.
+    """
+
+    __slots__ = ()
+    _span_shortcut = _make_step, _Step
+
+    def __init__(self, /, name: str, step_num: int | None = None, **kwargs: object) -> None:
+        super().__init__(name, **kwargs)
+        self._span_number = step_num
+
+
+class RuntimeSpan(annotate):
+    """A call into a device's runtime."""
+
+    __slots__ = ()
+    _span_kind = _RUNTIME
+
+
+def _check_name(name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"an annotation's name must be a str, not {type(name).__name__}")
-    span = kind()
-    span._name, span._attributes = name, attributes
-    if isinstance(span, StepSpan):
-        number = int(step) if isinstance(step, numbers.Integral) else _NO_NUMBER
-        span._number = number if 0 <= number < _NO_NUMBER else _NO_NUMBER
-    return span
+
+
+def _begin(span: _Span) -> None:
+    number = _NO_NUMBER
+    if span._span_kind == _STEP and isinstance(step := span._span_number, (int, numbers.Integral)):
+        number = int(step) if 0 <= int(step) < _NO_NUMBER else _NO_NUMBER
+    name, detail = span.name.encode(errors="backslashreplace"), _detail(span._span_attributes)
+    if (recorder := active.recorder) is not None:  # another thread may have stopped the capture
+        recorder.begin(span, span._span_kind, name, detail, number)
 
 
 def _detail(attributes: dict[str, object]) -> str:
@@ -153,5 +232,6 @@ def _plain(value: Any) -> object:
         if isinstance(value, list | tuple) and len(value) <= 100:
             return [_plain(item) for item in value]
         return str(value)[:_LONGEST_ATTRIBUTE].encode(errors="backslashreplace").decode()
-    except Exception:  # the job must not fail for the sake of a label
+    except Exception as error:  # the job must not fail for the sake of a label
+        raise_if_the_jobs(error)
         return f"<{type(value).__name__}>"

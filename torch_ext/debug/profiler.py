@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..capture.annotations import Function, Span, StepSpan, active, annotate, is_compiling, make_span
+from ..capture.annotations import Function, StepTrace, active, annotate
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -23,8 +23,6 @@ __all__ = [
     "trace_detached",
     "trace_me",
 ]
-
-_marked_step = False
 
 
 def start_server(port: int, only_on_master: bool = True, *, host: str = "127.0.0.1") -> "Server | None":
@@ -135,41 +133,19 @@ def stop_trace() -> str:
     return in_process.stop_trace()
 
 
-class _Step(StepSpan):
-    __slots__ = ()
-
-    def __enter__(self) -> "_Step":
-        global _marked_step
-        _marked_step = True
-        return self if active.recorder is None else StepSpan.__enter__(self)
-
-
 Trace = annotate
 
 
-def StepTrace(name: str, step_num: int | None = None, **kwargs: object) -> Span:
-    """A :func:`Trace` around one step, which ``step_num`` numbers.
-
-    Entering it sets the flag of :func:`get_tracer_marked_step`. It never waits for the device.
-    """
-    if is_compiling() or type(name) is not str or type(step_num) is not int or not 0 <= step_num < 2**29:
-        return make_span(_Step, name, kwargs, step_num)
-    step = _Step()
-    step._name, step._number, step._attributes = name, step_num, kwargs
-    return step
-
-
 def trace_me(scope: str) -> Callable[[Function], Function]:
-    """A decorator that puts each call of a function in a :func:`Trace` named ``scope``."""
+    """A decorator that puts each call of a function in a :class:`Trace` named ``scope``."""
     return Trace(scope)
 
 
 def get_tracer_marked_step() -> bool:
-    """Whether a :func:`StepTrace` has been entered since the flag was last cleared."""
-    return _marked_step
+    """Whether a :class:`StepTrace` has been entered since the flag was last cleared."""
+    return active.marked_step
 
 
 def set_tracer_marked_step(value: bool) -> None:
     """Sets or clears the flag of :func:`get_tracer_marked_step`."""
-    global _marked_step
-    _marked_step = value
+    active.marked_step = value

@@ -69,13 +69,13 @@ def device_count() -> int:
 def synchronize() -> None:
     """Waits for all the device's queued work. A profile shows the wait as ``mps::synchronize``."""
     _ensure_device()
-    with _annotations.make_span(_annotations.RuntimeSpan, "mps::synchronize", {}):
+    with _annotations.RuntimeSpan("mps::synchronize"):
         torch.mps.synchronize()
 
 
 def manual_seed(seed: int) -> None:
     """Seeds the device's generator. With no device yet it starts none, and the seed is kept for one."""
-    if torch._C._has_mps:
+    if torch.backends.mps.is_built():
         torch.mps.manual_seed(seed)
     else:
         _remember_seed(seed)
