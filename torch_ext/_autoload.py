@@ -1,14 +1,12 @@
-"""Runs at the end of every ``import torch``, so with no variable set it must import nothing."""
+"""Runs at the end of every ``import torch``, so with no variable set it must import next to nothing."""
 
 import os
 
-# A Mac reads this variable while torch loads, so the emulator must ignore a later change.
-fallback_at_import: str | None = None
+from ._torch import emulator_variables
 
 
 def load() -> None:
-    global fallback_at_import
-    fallback_at_import = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "")
+    emulator_variables.fallback = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "")
     if os.environ.get("TORCH_EXT_EMULATE_MPS"):
         from .emulator import start_from_environment
 

@@ -20,7 +20,8 @@ def environment(**variables):
 def test_it_is_off_until_asked_for_and_can_start_late(run_python):
     result = run_python("""
         import sys, warnings, torch
-        assert [name for name in sys.modules if name.startswith("torch_ext.")] == ["torch_ext._autoload"]
+        STARTUP_MODULES = ["torch_ext._autoload", "torch_ext._torch", "torch_ext._torch.emulator_variables"]
+        assert sorted(name for name in sys.modules if name.startswith("torch_ext.")) == STARTUP_MODULES
         import torch_ext.mps
         names = dir(torch.mps)
         torch.manual_seed(7)
@@ -35,7 +36,7 @@ def test_it_is_off_until_asked_for_and_can_start_late(run_python):
             torch_ext.mps.synchronize()
             torch_ext.mps.synchronize()
             torch_ext.mps.emulate()
-        assert [(w.filename, w.lineno) for w in caught] == [(__file__, 15)], caught
+        assert [(w.filename, w.lineno) for w in caught] == [(__file__, 16)], caught
         assert torch.backends.mps.is_available() and torch.mps.is_available() and torch_ext.mps.is_emulated()
         assert torch.get_device_module() is torch.mps and dir(torch.mps) == names
         x = torch.rand(3, device="mps", requires_grad=True)
@@ -206,6 +207,23 @@ def test_an_exit_right_after_backward_is_clean(run_python, tmp_path):
     """
     done = run_python(script, **emulated_with_preload(LATE_AFTER_WAKING, tmp_path))
     assert done.stdout == "[1.0, 1.0]\n", done.stderr
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_an_exit_does_not_wait_for_a_daemon_thread_in_backward(run_python, capture):
+    script = f"""
+        import threading, torch, torch_ext
+        if {capture}:
+            torch_ext.profile().start()
+        inside, never = threading.Event(), threading.Event()
+        x = torch.ones(2, device="mps", requires_grad=True)
+        x.register_hook(lambda _: (inside.set(), never.wait()))
+        threading.Thread(target=(2 * x).sum().backward, daemon=True).start()
+        print(inside.wait())
+    """
+    # At exit, autograd waits this many seconds for each thread that it counts. That outlasts run_python.
+    variables = environment(TORCH_EXT_EMULATE_MPS="1", TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT="1000")
+    assert run_python(script, **variables).stdout == "True\n"
 
 
 CUDA_HOOKS = """

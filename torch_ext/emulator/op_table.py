@@ -1,6 +1,5 @@
 """Which ops a Mac has kernels for, read from the op table that every build of torch ships."""
 
-import contextlib
 import hashlib
 import importlib.util
 import json
@@ -9,6 +8,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from .._guest import ignoring, raise_if_the_jobs
 from .._native import cache_folder
 
 KEYS = ("MPS", "SparseMPS", "SparseCsrMPS")
@@ -19,16 +19,12 @@ def load() -> dict[str, list[str]]:
     source = _read_source()
     digest = hashlib.sha256(source + Path(__file__).read_bytes()).hexdigest()[:16]
     cached = cache_folder() / f"mps_ops_{digest}.json"
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         table = json.loads(cached.read_bytes())
-        if (
-            isinstance(table, dict)
-            and tuple(table) == KEYS
-            and all(isinstance(table[key], list) for key in KEYS)
-        ):
+        if isinstance(table, dict) and all(isinstance(table.get(key), list) for key in KEYS):
             return table
     table = derive(source)
-    with contextlib.suppress(OSError):  # with no cache, the next start is only slower
+    with ignoring(OSError):  # with no cache, the next start is only slower
         cached.parent.mkdir(parents=True, exist_ok=True)
         draft = cached.with_suffix(f".{uuid.uuid4().hex}")
         draft.write_text(json.dumps(table))
@@ -60,6 +56,7 @@ def _read_source() -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
+        raise_if_the_jobs(error)
         raise RuntimeError(
             f"The emulated mps device needs torch's op table, and cannot read it: {error}. "
             "Install a complete torch, such as the one from pip."

@@ -4,6 +4,8 @@ import operator
 import os
 import re
 
+from .._guest import ignoring
+from .._torch import emulator_variables
 from ..events.units import parse_bytes
 
 DEFAULT_MACOS_VERSION = (15, 6)
@@ -53,25 +55,17 @@ def watermarks() -> tuple[float, float]:
 def _ratio(which: str, default: float, most: float) -> float:
     name = f"PYTORCH_MPS_{which.upper()}_WATERMARK_RATIO"
     text = os.environ.get(name, str(default))
-    try:
-        ratio = float(text.strip() or 0)
-    except ValueError:
-        ratio = -1
-    if not 0 <= ratio <= most:
-        raise RuntimeError(
-            f"invalid {which} watermark ratio {text}. Set {name} to a number from 0 to {most}."
-        )
-    return ratio
+    with ignoring(ValueError):
+        if 0 <= (ratio := float(text.strip() or 0)) <= most:
+            return ratio
+    raise RuntimeError(f"invalid {which} watermark ratio {text}. Set {name} to a number from 0 to {most}.")
 
 
 def falls_back() -> bool:
     """A Mac reads the variable while torch loads, so setting it after ``import torch`` does nothing there."""
-    from .. import _autoload
-
     name = "PYTORCH_ENABLE_MPS_FALLBACK"
-    text = getattr(_autoload, "fallback_at_import", None)
+    text = emulator_variables.fallback
     text = (os.environ.get(name, "") if text is None else text).strip()
-    try:
+    with ignoring(ValueError):
         return int(text or 0) != 0
-    except ValueError:
-        raise RuntimeError(f"{name} must be 0 or 1, not {text!r}") from None
+    raise RuntimeError(f"{name} must be 0 or 1, not {text!r}")

@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 
-from . import patches, reports, settings
+from .._guest import raise_if_the_jobs, warn_user
+from . import reports, settings
 
 _lock = threading.RLock()
 _on = False
@@ -24,7 +25,7 @@ def metal_works() -> bool:
         return False
     import torch
 
-    return bool(torch._C._has_mps and torch._C._mps_is_available())
+    return torch.mps.is_available()
 
 
 def emulate(*, memory: int | str | None = None, macos_version: str | tuple[int, ...] | None = None) -> None:
@@ -53,12 +54,13 @@ def emulate(*, memory: int | str | None = None, macos_version: str | tuple[int, 
     with _lock:
         _start()
         from .._native import load
+        from .._torch.emulator_patches import forget_cached_answers
 
         if size is not None:
             load("emulator").set_memory_size(size)
         if version is not None:
             load("emulator").set_macos_version(*version)
-            patches.forget_cached_answers()
+            forget_cached_answers()
 
 
 def ensure_device() -> None:
@@ -90,19 +92,21 @@ def start_from_environment() -> None:
         return
     try:
         emulate()
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_the_jobs(error)
         if not refusal_can_wait:
             raise
 
 
 def _start() -> bool:
-    """Whether this call was the one that started it. All that can refuse comes before the first change."""
+    """Whether this call started the device. Every check that can refuse it runs before torch is changed."""
     global _on
     if _on:
         return False
     import torch
 
     from .._native import load
+    from .._torch import emulator_patches
     from . import op_table
 
     _refuse_if(_obstacle())
@@ -115,10 +119,12 @@ def _start() -> bool:
     native.start(*(table[key] for key in op_table.KEYS), falls_back, reports)
     os.register_at_fork(after_in_child=native.start_autograd_thread)
     atexit.register(native.prepare_for_exit)
-    patches.apply(native)
+    notes = emulator_patches.apply(native)
     if _early_seed is not None and _early_seed[1] == torch.initial_seed():
         torch.mps.manual_seed(_early_seed[0])
     _on = True
+    for note in notes:
+        warn_user(note)
     return True
 
 
@@ -130,7 +136,7 @@ def _refuse_if(obstacle: str) -> None:
 def _obstacle() -> str:
     import torch
 
-    if sys.platform == "darwin" or torch._C._has_mps:
+    if sys.platform == "darwin" or torch.backends.mps.is_built():
         return (
             "Metal does not work on this Mac, and the macOS build of torch keeps the mps device for itself. "
             "Use macOS 14 or newer on Apple silicon, or run in a Linux container"

@@ -91,7 +91,7 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool written) {
 }
 
 void Aliases::report_any_race(const std::string& op) const {
-  if (unawaited_writer_) report_stream_race(op, current_stream(), *unawaited_writer_);
+  if (unawaited_writer_) report("stream_race", op, {current_stream(), *unawaited_writer_});
 }
 
 void Aliases::write_back() {

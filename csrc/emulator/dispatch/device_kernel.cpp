@@ -45,7 +45,7 @@ void convert_tensors(c10::IValue& value, Convert convert) {
   }
 }
 
-// A Mac words this by the kind of kernel that notices.
+// A Mac's message depends on which kind of kernel finds the mistake.
 [[noreturn]] void refuse_mixed_devices(const c10::FunctionSchema& schema, size_t position,
                                        c10::Device found) {
   const std::string &op = schema.name(), &argument = schema.arguments()[position].name();
@@ -89,7 +89,7 @@ void run_deferring_index_errors(c10::Stack& stack, size_t first, c10::function_r
 
 void DeviceKernel::study(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  const bool indexes = is_one_of(schema.name(), {"aten::index", "aten::_index_put_impl_"});
+  indexes_ = is_one_of(schema.name(), {"aten::index", "aten::_index_put_impl_"});
   // Their index goes to Metal as a buffer, however small it is.
   const bool gathers = is_one_of(schema.name(), {"aten::index_select", "aten::gather"});
   for (size_t position = 0; position < schema.arguments().size(); ++position) {
@@ -99,17 +99,16 @@ void DeviceKernel::study(const c10::OperatorHandle& op) {
     if (holds(argument.real_type(), c10::TypeKind::ScalarTypeType)) dtype_ = position;
     if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
     const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    // These torch moves to the device itself, or reads on the CPU.
+    // torch itself moves indices to the device, and reads a learning rate or a probability on the CPU.
     const bool may_be_on_cpu =
-        indexes ? argument.name() == "indices" : is_one_of(argument.name(), {"lr", "p"});
+        indexes_ ? argument.name() == "indices" : is_one_of(argument.name(), {"lr", "p"});
     tensors_.push_back(
-        {position, written, may_be_on_cpu, !written && !gathers && !(indexes && position == 0)});
+        {position, written, may_be_on_cpu, !written && !gathers && !(indexes_ && position == 0)});
   }
   limits_ = limits_of(schema);
   widens_ = may_need_widening(schema);
-  indexes_ = indexes;
   reads_back_ =
-      !indexes && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
+      !indexes_ && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
 }
 
 void DeviceKernel::check_tensors(const c10::FunctionSchema& schema,

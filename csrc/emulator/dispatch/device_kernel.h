@@ -38,7 +38,7 @@ class DeviceKernel final : public c10::OperatorKernel {
   std::vector<Limit> limits_;
   bool widens_ = false;
   bool reads_back_ = false;
-  bool indexes_ = false;
+  bool indexes_ = false;  // the op is x[index] or x[index] = y
 };
 
 }  // namespace torch_ext::emulator

@@ -10,20 +10,13 @@ HostScope::HostScope(Memory memory)
     : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
             c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView),
       was_recording_(at::isRecordFunctionEnabled()),
-      was_allocating_on_device_(set_allocating_on_device(memory == kDeviceMemory)) {
+      was_allocating_on_device_(std::exchange(allocating_on_device, memory == kDeviceMemory)) {
   if (was_recording_) at::enableRecordFunction(false);
 }
 
 HostScope::~HostScope() {
-  set_allocating_on_device(was_allocating_on_device_);
+  allocating_on_device = was_allocating_on_device_;
   if (was_recording_) at::enableRecordFunction(true);
-}
-
-bool fits_its_storage(const at::Tensor& tensor) {
-  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t last = tensor.storage_offset();
-  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
-  return tensor.numel() == 0 || (last + 1) * tensor.itemsize() <= tensor.storage().nbytes();
 }
 
 c10::Storage host_twin(const c10::Storage& storage) {

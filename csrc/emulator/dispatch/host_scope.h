@@ -27,8 +27,18 @@ c10::Storage host_twin(const c10::Storage& storage);
 // A tensor with the dtype and geometry of `model`, on `storage` and on that storage's device.
 at::Tensor view_on(c10::Storage storage, const at::Tensor& model);
 
+// How many bytes of its storage a tensor needs, if it is not empty.
+inline size_t bytes_needed(const at::Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t last = tensor.storage_offset();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  return (last + 1) * tensor.itemsize();
+}
+
 // False when the user has shrunk the storage under it.
-bool fits_its_storage(const at::Tensor& tensor);
+inline bool fits_its_storage(const at::Tensor& tensor) {
+  return tensor.numel() == 0 || bytes_needed(tensor) <= tensor.storage().nbytes();
+}
 
 inline void check_fits_its_storage(const at::Tensor& tensor) {
   TORCH_CHECK(fits_its_storage(tensor), "An mps tensor of size ", tensor.sizes(),

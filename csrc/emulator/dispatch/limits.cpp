@@ -10,10 +10,7 @@ namespace torch_ext::emulator {
 namespace {
 
 using at::ScalarType;
-
-bool is_complex(ScalarType dtype) {
-  return c10::isComplexType(dtype);
-}
+constexpr auto is_complex = c10::isComplexType;
 
 bool is_integral(ScalarType dtype) {
   return c10::isIntegralType(dtype, /*includeBool=*/true);

@@ -5,6 +5,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "emulator/kernels/kernels.h"
+#include "torch_releases/differences.h"
 
 namespace torch_ext::emulator::host {
 namespace {
@@ -120,6 +121,13 @@ FourTensors efficient_attention_backward(const Tensor& grad, const Tensor& query
   if (wanted[2]) grad_value = sum_heads_like(weights.mT().matmul(grad_output), value);
   if (wanted[3] && mask.defined()) grad_mask = sum_like(grad_scores, mask);
   return grads;
+}
+
+Kernels attention_kernels() {
+  const Kernel math = kernel<&attention>("_scaled_dot_product_attention_math_for_mps");
+  if (!releases::kHasEfficientAttention) return {math};
+  return {math, kernel<&efficient_attention>("_scaled_dot_product_efficient_attention"),
+          kernel<&efficient_attention_backward>("_scaled_dot_product_efficient_attention_backward")};
 }
 
 }  // namespace torch_ext::emulator::host

@@ -105,4 +105,18 @@ Tensor int4_mm(const Tensor& input, const Tensor& packed, int64_t group_size,
   return input.to(at::kFloat).mm(weight.add_(groups.narrow(2, 1, 1)).flatten(1).t()).to(input.scalar_type());
 }
 
+Kernels layer_kernels() {
+  return {kernel<&linear>("linear"),
+          kernel<&linear_backward>("linear_backward"),
+          kernel<&max_pool2d>("max_pool2d"),
+          kernel<&max_pool2d_backward>("max_pool2d_backward"),
+          kernel<&convolution>("_mps_convolution"),
+          kernel<&convolution_backward>("mps_convolution_backward"),
+          kernel<&convolution_transpose>("_mps_convolution_transpose"),
+          kernel<&convolution_transpose_backward>("mps_convolution_transpose_backward"),
+          kernel<&pack_int4>("_convert_weight_to_int4pack"),
+          kernel<&int4_mm>("_weight_int4pack_mm"),
+          kernel<&bincount>("bincount")};
+}
+
 }  // namespace torch_ext::emulator::host

@@ -152,4 +152,8 @@ std::tuple<Tensor, std::vector<Tensor>, std::vector<Tensor>> lstm_backward(
   return {by_step(grad_above), grad_state, grad_weights};
 }
 
+Kernels lstm_kernels() {
+  return {kernel<&lstm>("_lstm_mps"), kernel<&lstm_backward>("lstm_mps_backward")};
+}
+
 }  // namespace torch_ext::emulator::host

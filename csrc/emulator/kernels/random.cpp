@@ -66,4 +66,9 @@ Tensor& exponential(Tensor& self, double rate, std::optional<at::Generator> gene
   return self.copy_(draws);
 }
 
+Kernels random_kernels() {
+  return {kernel<&dropout>("native_dropout"), kernel<&bernoulli>("bernoulli_.float"),
+          kernel<&exponential>("exponential_")};
+}
+
 }  // namespace torch_ext::emulator::host

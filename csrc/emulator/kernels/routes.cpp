@@ -1,3 +1,4 @@
+// Sends convolutions, attention and LSTMs to Metal's own ops, as only a macOS build of torch does by itself.
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_convolution_native.h>
@@ -171,6 +172,19 @@ ThreeTensors route_lstm(const Tensor& input, TensorList state, TensorList weight
   auto results =
       at::_lstm_mps(input, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first);
   return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
+}
+
+Kernels route_kernels() {
+  using enum c10::DispatchKey;
+  Kernels kernels = {kernel<&route_convolution>("_convolution"),
+                     kernel<&route_convolution_backward>("convolution_backward"),
+                     kernel<&route_lstm>("lstm.input"), kernel<&route_lstm>("lstm.input", AutogradMPS)};
+  // vmap and torch.export call the composite kernel itself, which in this build asserts on an mps tensor.
+  for (const auto key : {CompositeImplicitAutograd, FuncTorchBatched, FuncTorchVmapMode}) {
+    kernels.push_back(kernel<&route_attention>("scaled_dot_product_attention", key));
+  }
+  if (releases::kHasEfficientAttention) kernels.push_back(kernel<&choose_attention>("_fused_sdp_choice"));
+  return kernels;
 }
 
 }  // namespace torch_ext::emulator

@@ -3,7 +3,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
@@ -15,7 +17,6 @@
 #include "emulator/dispatch/host_scope.h"
 #include "emulator/dispatch/refusals.h"
 #include "emulator/kernels/kernels.h"
-#include "emulator/kernels/storage.h"
 #include "emulator/runtime/copies.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/occupancy.h"
@@ -161,6 +162,16 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   if (data && storage.data()) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(data));
   storage.set_nbytes(bytes);
+}
+
+Kernels tensor_kernels() {
+  return {kernel<&empty>("empty.memory_format"), kernel<&empty_strided>("empty_strided"),
+          kernel<&zero_tensor>("_efficientzerotensor"), kernel<&set_to_nothing>("set_"),
+          kernel<&view_as_dtype>("view.dtype"), kernel<&copy>("copy_"), kernel<&to_copy>("_to_copy"),
+          kernel<&copy_from>("_copy_from"), kernel<&copy_from_and_resize>("_copy_from_and_resize"),
+          // The commonest views are listed so that they are called without boxing.
+          kernel<&at::native::view>("view"), kernel<&at::native::as_strided_tensorimpl>("as_strided"),
+          kernel<&at::native::_reshape_alias>("_reshape_alias")};
 }
 
 }  // namespace torch_ext::emulator

@@ -2,21 +2,18 @@
 
 namespace torch_ext::emulator {
 
-// Gives autograd the queue and thread on which it runs the device's backward ops. Must precede the device
-// guard's registration, and be followed by a wait for the thread. Does nothing if autograd has a thread
-// already.
+// Gives autograd the queue and thread on which it runs the device's backward ops, unless it has them already.
+// Call it with the GIL held, and before the device guard is registered.
 //
 // Autograd would make them itself, but only at the process's first backward(), so the device could not start
 // after one. It would also refuse backward() in any process forked from then on, even on the CPU, and Linux
 // forks its workers where macOS spawns them.
 void start_autograd_thread();
-// Call without the GIL. A starting thread takes the GIL, which aborts a process that is exiting. It also sets
-// torch's thread count, which in a forked child rebuilds a pool that is null for other threads meanwhile.
-void wait_for_autograd_thread();
 // Call as the process begins to exit. After backward() has returned, the thread may still need the GIL to
 // free the pass. An exiting Python ends such a thread, and ending it inside a destructor aborts the process.
-void park_autograd_thread_if_ended(bool (*is_exiting)());
-bool is_autograd_thread();
+void park_autograd_thread_if_ended();
+
+inline thread_local bool is_autograd_thread = false;
 
 constexpr int kNoBackwardPass = -1;
 int current_backward_pass();

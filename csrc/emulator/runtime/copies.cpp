@@ -82,6 +82,7 @@ void move_downloads(std::list<Download>& into, Predicate chosen) {
     copies->sources_on_device -= !download->source.is_cpu();
     into.splice(into.end(), copies->downloads, download);
   }
+  copies->downloads_after_pruning = copies->downloads.size();
 }
 
 template <class Predicate>
@@ -96,7 +97,6 @@ void deliver(Predicate chosen) {
     }
   }
   move_downloads(due, chosen);
-  copies->downloads_after_pruning = copies->downloads.size();
 }
 
 template <class Predicate>
@@ -133,10 +133,8 @@ void queue_download(const at::Tensor& target, const at::Tensor& source) {
                     source.nbytes() <= kSmallCopy ? snapshot_of(source) : plain_view(source)};
   std::list<Download> abandoned;
   std::lock_guard lock(copies->mutex);
-  if (copies->downloads.size() > 2 * copies->downloads_after_pruning) {
+  if (copies->downloads.size() > 2 * copies->downloads_after_pruning)
     move_downloads(abandoned, nobody_can_read);
-    copies->downloads_after_pruning = copies->downloads.size();
-  }
   copies->sources_on_device += !download.source.is_cpu();
   copies->downloads.push_back(std::move(download));
   copies->busy = true;

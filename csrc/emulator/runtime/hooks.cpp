@@ -11,16 +11,15 @@
 #include "emulator/runtime/events.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/host_memory.h"
-#include "emulator/runtime/in_place.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/serial_queue.h"
+#include "emulator/runtime/vtables.h"
 #include "emulator/runtime/waiting.h"
 #include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
 namespace {
 
-std::atomic<unsigned> macos_major{0}, macos_minor{0};
 std::atomic<bool> tracing{false};
 
 struct EventCalls {
@@ -49,17 +48,20 @@ struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls>
   void* getCommandBuffer() const override {
     TORCH_CHECK(false, "The emulated mps device cannot give a command buffer: that needs Metal.");
   }
-  void* getDispatchQueue() const override { return serial_queue(); }
+  void* getDispatchQueue() const override { return serial_queue; }
 
   c10::Allocator* getMPSDeviceAllocator() const override { return device_allocator(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
-  void emptyCache() const override { empty_cache(); }
-  size_t getCurrentAllocatedMemory() const override { return allocated_bytes(); }
-  size_t getDriverAllocatedMemory() const override { return reserved_bytes(); }
-  size_t getRecommendedMaxMemory() const override { return memory_size(); }
-  size_t getMaxBufferLength() const override { return memory_size(); }
-  void setMemoryFraction(double ratio) const override { set_high_watermark(ratio); }
+  void emptyCache() const override { device_allocator()->emptyCache(); }
+  size_t getCurrentAllocatedMemory() const override { return device_memory.allocated; }
+  size_t getDriverAllocatedMemory() const override { return device_memory.reserved; }
+  size_t getRecommendedMaxMemory() const override { return device_memory.size; }
+  size_t getMaxBufferLength() const override { return device_memory.size; }
+  void setMemoryFraction(double ratio) const override {
+    TORCH_CHECK(ratio >= 0 && ratio <= 2, "invalid high watermark ratio ", ratio);
+    device_memory.high_watermark = ratio;
+  }
 
   // There is no Instruments to send signposts to, so only the checks remain.
   void profilerStartTrace(const std::string& mode, bool) const override {
@@ -155,7 +157,7 @@ std::string obstacle_to_hooks() {
   if (at::MPSHooksRegistry()->Has("MPSHooks") || typeid(cached) != typeid(at::MPSHooksInterface)) {
     return "something else has registered MPS hooks in this process";
   }
-  return can_redirect_cpu_allocator() ? "" : "this build of torch has a CPU allocator of an unknown kind";
+  return "";
 }
 
 void install_hooks() {
@@ -163,21 +165,11 @@ void install_hooks() {
   if (at::detail::getCUDAHooks().isBuilt())
     replace_in_place<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
   default_generator();
-  redirect_cpu_allocator();
   c10::SetAllocator(c10::DeviceType::MPS, device_allocator());
   c10::impl::registerDeviceGuard(c10::DeviceType::MPS, new Guard);
   at::MPSHooksRegistry()->Register("MPSHooks", [] { return std::make_unique<Hooks>(); });
   // torch asks the registry only once, and any check of availability has done so.
   replace_in_place<Hooks>(at::detail::getMPSHooks());
-}
-
-void set_macos_version(unsigned major, unsigned minor) {
-  macos_major = major;
-  macos_minor = minor;
-}
-
-bool is_on_macos_or_newer(unsigned major, unsigned minor) {
-  return std::pair<unsigned, unsigned>(macos_major, macos_minor) >= std::pair(major, minor);
 }
 
 }  // namespace torch_ext::emulator

@@ -1,6 +1,7 @@
 // How torch finds the device: its MPS hooks and its device guard.
 #pragma once
 
+#include <atomic>
 #include <string>
 
 namespace torch_ext::emulator {
@@ -9,7 +10,10 @@ namespace torch_ext::emulator {
 std::string obstacle_to_hooks();
 void install_hooks();
 
-void set_macos_version(unsigned major, unsigned minor);
-bool is_on_macos_or_newer(unsigned major, unsigned minor);
+inline std::atomic<unsigned> macos_major{0}, macos_minor{0};
+
+inline bool is_on_macos_or_newer(unsigned major, unsigned minor) {
+  return macos_major > major || (macos_major == major && macos_minor >= minor);
+}
 
 }  // namespace torch_ext::emulator

@@ -1,16 +1,14 @@
 #include "emulator/runtime/host_memory.h"
 
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
 #include <map>
-#include <string_view>
-#include <typeinfo>
 
 #include "emulator/runtime/fork_safe_mutex.h"
-#include "emulator/runtime/in_place.h"
 #include "emulator/runtime/memory.h"
+#include "emulator/runtime/vtables.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -45,25 +43,18 @@ struct DisguisedAllocator final : PlainAllocator {
   }
 };
 
-thread_local bool allocating_on_device = false;
-
 // Takes the place of torch's default allocator, rather than being set over it. Wrappers that profilers put in
 // and take out with SetCPUAllocator then end here, whichever came first.
 struct RedirectingAllocator final : PlainAllocator {
-  alignas(void*) static inline char original_bytes[sizeof(void*)];
-
-  static c10::Allocator& original() {
-    return *std::launder(reinterpret_cast<c10::Allocator*>(original_bytes));
-  }
-
   c10::DataPtr allocate(size_t bytes) override {
-    return allocating_on_device ? disguised_device_allocator()->allocate(bytes) : original().allocate(bytes);
+    return allocating_on_device ? disguised_device_allocator()->allocate(bytes)
+                                : DefaultAllocator::allocate(this, bytes);
   }
 
   // oneDNN keeps bare pointers, which may be of either kind.
   c10::DeleterFnPtr raw_deleter() const override {
     return [](void* data) {
-      if (!free_if_device_memory(data)) original().raw_deallocate(data);
+      if (!free_if_device_memory(data)) DefaultAllocator::free(data);
     };
   }
 };
@@ -89,19 +80,12 @@ c10::Allocator* disguised_device_allocator() {
   return allocator;
 }
 
-bool can_redirect_cpu_allocator() {
-  const c10::Allocator& allocator = *c10::GetDefaultCPUAllocator();
-  return std::string_view(typeid(allocator).name()).ends_with("DefaultCPUAllocatorE");
-}
-
-void redirect_cpu_allocator() {
-  const c10::Allocator& allocator = *c10::GetDefaultCPUAllocator();
-  std::memcpy(RedirectingAllocator::original_bytes, static_cast<const void*>(&allocator), sizeof(void*));
-  replace_in_place<RedirectingAllocator>(allocator);
-}
-
-bool set_allocating_on_device(bool on) {
-  return std::exchange(allocating_on_device, on);
+bool redirect_cpu_allocator() {
+  return DefaultAllocator::replace<RedirectingAllocator>([] {
+    allocating_on_device = true;
+    const auto restore = c10::make_scope_exit([] { allocating_on_device = false; });
+    return is_device_memory(c10::GetCPUAllocator()->allocate(0));
+  });
 }
 
 }  // namespace torch_ext::emulator

@@ -11,12 +11,10 @@ bool is_pinned(const void* data);
 // Gives device memory that is labelled as the CPU's, so that CPU kernels accept it.
 c10::Allocator* disguised_device_allocator();
 
-bool can_redirect_cpu_allocator();
-void redirect_cpu_allocator();
-
 // While true, what this thread asks of the CPU's allocator comes from the device. A kernel's results are
 // thus checked against the limit before they exist, and are never counted as CPU memory.
-// Returns the previous setting.
-bool set_allocating_on_device(bool on);
+inline thread_local bool allocating_on_device = false;
+// Makes torch obey that flag, and says whether it could. If not, each result is copied to the device.
+bool redirect_cpu_allocator();
 
 }  // namespace torch_ext::emulator

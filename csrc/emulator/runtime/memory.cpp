@@ -1,8 +1,5 @@
 #include "emulator/runtime/memory.h"
 
-#include <c10/core/CachingDeviceAllocator.h>
-
-#include <atomic>
 #include <bit>
 #include <cstdlib>
 #include <cstring>
@@ -58,10 +55,6 @@ std::string readable(double bytes) {
 void free_block(void* data);
 
 struct DeviceAllocator final : c10::DeviceAllocator {
-  // Read without the lock.
-  std::atomic<size_t> allocated{0}, reserved{0}, size{0};
-  std::atomic<double> high_watermark{0}, low_watermark{0};
-
   std::mutex& mutex = fork_safe_mutex<DeviceAllocator>();
   c10::CachingAllocator::Stat allocated_stat, reserved_stat;
   std::array<Block*, (64 << kStepBits)> free_lists{};
@@ -76,10 +69,11 @@ struct DeviceAllocator final : c10::DeviceAllocator {
       release_download_sources();
       block = take(charged);
     }
-    TORCH_CHECK(block != nullptr, "MPS backend out of memory (MPS allocated: ", readable(allocated),
-                ", other allocations: 0 bytes, max allowed: ", readable(high_watermark * size),
-                "). Tried to allocate ", readable(charged),
-                " on the emulated device. PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit.");
+    TORCH_CHECK(
+        block != nullptr, "MPS backend out of memory (MPS allocated: ", readable(device_memory.allocated),
+        ", other allocations: 0 bytes, max allowed: ",
+        readable(device_memory.high_watermark * device_memory.size), "). Tried to allocate ",
+        readable(charged), " on the emulated device. PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit.");
     return {block + 1, block + 1, &free_block, the_device()};
   }
 
@@ -87,37 +81,37 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   Block* take(size_t charged) {
     const size_t capacity = capacity_for(charged);
     std::lock_guard lock(mutex);
-    if (is_over(high_watermark, allocated + charged)) return nullptr;
+    if (is_over(device_memory.high_watermark, allocated_stat.current + charged)) return nullptr;
     Block*& head = free_lists[list_for(capacity)];
     Block* block = head != nullptr ? std::exchange(head, head->next_free) : reserve(capacity);
     block->charged = charged;
     block->recent_writes.count = 0;
     allocated_stat.increase(charged);
-    allocated.store(allocated_stat.current, std::memory_order_relaxed);
+    device_memory.allocated.store(allocated_stat.current, std::memory_order_relaxed);
     return block;
   }
 
   Block* reserve(size_t capacity) {
-    if (is_over(low_watermark, reserved + capacity) || is_over(high_watermark, reserved + capacity)) {
+    const size_t total = reserved_stat.current + capacity;
+    if (is_over(device_memory.low_watermark, total) || is_over(device_memory.high_watermark, total))
       release_cached();
-    }
     auto* block = static_cast<Block*>(std::aligned_alloc(alignof(Block), sizeof(Block) + capacity));
     TORCH_CHECK(block != nullptr, "MPS backend out of memory: the host has no ", readable(capacity),
                 " left for the emulated device.");
     block->capacity = capacity;
     data_of_blocks.insert(block + 1);
     reserved_stat.increase(capacity);
-    reserved.store(reserved_stat.current, std::memory_order_relaxed);
+    device_memory.reserved.store(reserved_stat.current, std::memory_order_relaxed);
     return block;
   }
 
-  bool is_over(double watermark, size_t bytes) const { return watermark > 0 && bytes > watermark * size; }
+  static bool is_over(double ratio, size_t bytes) { return ratio > 0 && bytes > ratio * device_memory.size; }
 
   void give_back(void* data) {
     Block* block = static_cast<Block*>(data) - 1;
     block->next_free = std::exchange(free_lists[list_for(block->capacity)], block);
     allocated_stat.decrease(block->charged);
-    allocated.store(allocated_stat.current, std::memory_order_relaxed);
+    device_memory.allocated.store(allocated_stat.current, std::memory_order_relaxed);
   }
 
   void release_cached() {
@@ -129,7 +123,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
         std::free(block);
       }
     }
-    reserved.store(reserved_stat.current, std::memory_order_relaxed);
+    device_memory.reserved.store(reserved_stat.current, std::memory_order_relaxed);
   }
 
   void emptyCache(c10::MempoolId_t = {0, 0}) override {
@@ -161,8 +155,8 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
-    const size_t total = size;
-    return {total - std::min<size_t>(total, reserved), total};
+    const size_t total = device_memory.size;
+    return {total - std::min<size_t>(total, device_memory.reserved), total};
   }
 
   bool initialized() override { return true; }
@@ -182,7 +176,7 @@ void free_block(void* data) {
 
 }  // namespace
 
-c10::Allocator* device_allocator() {
+c10::DeviceAllocator* device_allocator() {
   return &allocator;
 }
 
@@ -200,35 +194,6 @@ bool free_if_device_memory(void* data) {
   if (!allocator.data_of_blocks.contains(data)) return false;
   allocator.give_back(data);
   return true;
-}
-
-void empty_cache() {
-  allocator.emptyCache();
-}
-
-size_t allocated_bytes() {
-  return allocator.allocated.load(std::memory_order_relaxed);
-}
-
-size_t reserved_bytes() {
-  return allocator.reserved.load(std::memory_order_relaxed);
-}
-
-size_t memory_size() {
-  return allocator.size;
-}
-
-void set_memory_size(size_t bytes) {
-  allocator.size = bytes;
-}
-
-void set_high_watermark(double ratio) {
-  TORCH_CHECK(ratio >= 0 && ratio <= 2, "invalid high watermark ratio ", ratio);
-  allocator.high_watermark = ratio;
-}
-
-void set_low_watermark(double ratio) {
-  allocator.low_watermark = ratio;
 }
 
 }  // namespace torch_ext::emulator

@@ -31,7 +31,7 @@ Occupancy::Occupancy(std::string_view op) {
   ThreadState& thread = this_thread;
   if (thread.depth++ > 0) return;
   const int pass = current_backward_pass();
-  if (std::exchange(thread.last_pass, pass) != pass && is_autograd_thread()) {
+  if (std::exchange(thread.last_pass, pass) != pass && is_autograd_thread) {
     at::init_num_threads();  // OpenMP's count is per thread, and torch.set_num_threads may have changed it
   }
   const uint64_t alone = (uint64_t{pass != kNoBackwardPass} << 32) | 1;
@@ -41,7 +41,7 @@ Occupancy::Occupancy(std::string_view op) {
   // Autograd runs one pass over CPU and mps tensors on two threads, which its user cannot help.
   if ((before & kCountMask) == 0 || (pass != kNoBackwardPass && before == alone)) return;
   try {
-    report_concurrent_use(std::string(op));
+    report("concurrent_use", std::string(op));
   } catch (...) {
     --thread.depth;
     --inside;

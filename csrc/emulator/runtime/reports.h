@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 
 namespace torch_ext::emulator {
@@ -15,8 +16,7 @@ struct CallSite {
 // The innermost line on this thread's Python stack that is not torch's or ours.
 CallSite find_call_site();
 void report_changed_upload(const CallSite& upload);
-void report_concurrent_use(const std::string& op);
-void report_stream_race(const std::string& op, int64_t stream, int64_t writer);
-void report_fallback(const std::string& op);
+// Calls the named function of torch_ext.emulator.reports.
+void report(const char* function, const std::string& op, std::initializer_list<int64_t> streams = {});
 
 }  // namespace torch_ext::emulator

@@ -1,10 +1,9 @@
 #include "emulator/runtime/stream_races.h"
 
-#include <ATen/core/Tensor.h>
-
 #include <algorithm>
 #include <span>
 
+#include "emulator/dispatch/host_scope.h"
 #include "emulator/runtime/fork_safe_mutex.h"
 #include "emulator/runtime/memory.h"
 #include "torch_releases/differences.h"
@@ -23,9 +22,7 @@ Write present_write(size_t first_byte, size_t past_byte, bool has_gaps) {
 }
 
 Write extent_of(const at::Tensor& tensor) {
-  int64_t last = tensor.storage_offset();
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
-  return present_write(tensor.storage_offset() * tensor.itemsize(), (last + 1) * tensor.itemsize(),
+  return present_write(tensor.storage_offset() * tensor.itemsize(), bytes_needed(tensor),
                        !tensor.is_non_overlapping_and_dense());
 }
 

@@ -2,7 +2,6 @@
 
 #include <c10/util/Exception.h>
 
-#include <atomic>
 #include <utility>
 
 #include "emulator/runtime/copies.h"
@@ -17,7 +16,6 @@ namespace {
 struct Errors : std::array<std::string, 1 + kPooledStreams> {};
 Errors& errors = *new Errors;
 std::array<std::atomic<bool>, 1 + kPooledStreams> answered_no;
-std::atomic<uint64_t> synchronizations{0}, synchronizations_off_queue{0};
 
 void raise_error_of(StreamId stream) {
   std::unique_lock lock(fork_safe_mutex<Errors>());
@@ -53,7 +51,7 @@ void synchronize_device() {
   Occupancy occupancy("synchronize");
   ++synchronizations;
   if (releases::kSynchronizesOnQueues) return run_on_queue(wait_for_all_streams);
-  synchronizations_off_queue += !is_on_queue();
+  synchronizations_off_queue += !is_on_queue;
   wait_for_all_streams();
 }
 
@@ -68,14 +66,6 @@ bool query_stream(StreamId stream) {
   answered_no[stream] = false;
   wait_for_work(work);
   return true;
-}
-
-uint64_t synchronize_count() {
-  return synchronizations;
-}
-
-uint64_t synchronize_count_off_queue() {
-  return synchronizations_off_queue;
 }
 
 }  // namespace torch_ext::emulator

@@ -1,6 +1,7 @@
 // The host's waits for the device, which deliver copies and raise the errors of kernels.
 #pragma once
 
+#include <atomic>
 #include <string>
 
 #include "emulator/runtime/streams.h"
@@ -23,7 +24,6 @@ void synchronize_stream(StreamId stream);
 bool query_stream(StreamId stream);
 
 // For tests: the calls of synchronize_device, and those of them that ran outside the serial queue.
-uint64_t synchronize_count();
-uint64_t synchronize_count_off_queue();
+inline std::atomic<uint64_t> synchronizations{0}, synchronizations_off_queue{0};
 
 }  // namespace torch_ext::emulator

@@ -1,0 +1,135 @@
+"""Supplies the parts of torch's Python side that only a macOS build has compiled in, and nothing else."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from .._guest import raise_if_the_jobs
+from . import releases
+
+
+def apply(native: Any) -> list[str]:
+    """Gives a note on each part that does not fit this torch. The other parts work without it."""
+    notes = []
+    for patch, loss in (
+        (_supply_names, "parts of torch.mps will say that there is no device"),
+        (_redirect_cpu_allocator, "each op's result is made in CPU memory and then copied, which is slower"),
+        (_supply_storages, "a storage cannot be made or resized on it directly"),
+        (_supply_host_alias, "its storages have no alias on the host"),
+        (_supply_streams, "torch.mps.Stream does not work"),
+    ):
+        try:
+            patch(native)
+        except Exception as error:
+            raise_if_the_jobs(error)
+            notes.append(f"On the emulated mps device with torch {torch.__version__}, {loss}: {error}")
+    forget_cached_answers()
+    return notes
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise RuntimeError(otherwise)
+
+
+def _redirect_cpu_allocator(native: Any) -> None:
+    _require(native.redirect_cpu_allocator(), "the CPU's allocator is of an unknown kind")
+
+
+def _supply_names(native: Any) -> None:
+    for name, value in {
+        "_has_mps": True,
+        "_mps_get_name": lambda: "Emulated mps device",
+        "_mps_get_core_count": lambda: 8,
+        "_mps_isCaptureEnabled": lambda: False,
+        "_mps_isCapturing": lambda: False,
+        "_mps_startCapture": _needs_metal("Metal capture"),
+        "_mps_stopCapture": _needs_metal("Metal capture"),
+        "_mps_loadMetalllib": _needs_metal("Loading a Metal library"),
+        "_mps_loadMetallibFromPath": _needs_metal("Loading a Metal library"),
+        "_mps_compileShader": _needs_metal(
+            "Compiling a shader",
+            " Inductor compiles shaders: give torch.compile backend='aot_eager' or backend='eager' here.",
+        ),
+    }.items():
+        setattr(torch._C, name, value)
+    _require(torch.backends.mps.is_built(), "torch does not read the names that torch_ext sets")
+
+
+def forget_cached_answers() -> None:
+    for function in (*vars(torch.backends.mps).values(), torch.get_device_module):
+        getattr(function, "cache_clear", lambda: None)()
+
+
+def _needs_metal(action: str, advice: str = "") -> Callable[..., NoReturn]:
+    def refuse(*args: object) -> NoReturn:
+        raise RuntimeError(f"{action} needs Metal, which the emulated mps device does not have.{advice}")
+
+    return refuse
+
+
+def _supply_host_alias(native: Any) -> None:
+    def alias_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        place = storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+        alias: Any = torch._C._construct_storage_from_data_pointer(*place)
+        alias._owner = storage
+        return alias
+
+    def host_alias(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if not isinstance(storage, torch.UntypedStorage):
+            raise TypeError("_mps_host_alias_storage: expected a torch.UntypedStorage")
+        if storage.device.type != "mps":
+            raise RuntimeError(f"getHostAliasStorage: expected an MPS storage, got device={storage.device}")
+        return alias_of(storage)
+
+    trial = torch.UntypedStorage(1)
+    _require(alias_of(trial).data_ptr() == trial.data_ptr(), "torch copies a storage in place of aliasing it")
+    vars(torch._C)["_mps_host_alias_storage"] = host_alias
+
+
+def _supply_streams(native: Any) -> None:
+    class _MPSStreamBase(torch.Stream):
+        def __new__(cls, *, stream_id: int | None = None) -> Any:
+            mps = torch.accelerator.current_stream()
+            if stream_id is None:
+                stream_id = torch.Stream("mps").stream_id  # the next of the pool
+            native.check_stream(stream_id)
+            create: Any = super().__new__
+            return create(cls, stream_id=stream_id, device_index=0, device_type=mps.device_type)
+
+        def synchronize(self) -> None:
+            native.synchronize_stream(self.stream_id)
+
+    if releases.has_streams():
+        releases.supply_stream_base(_MPSStreamBase)
+        _require(issubclass(releases.stream_class(), _MPSStreamBase), "its base class is unknown")
+
+
+def _supply_storages(native: Any) -> None:
+    no_dispatch_modes, no_function_modes = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction
+    storage_type: Any = torch.UntypedStorage
+    original_new, original_resize = storage_type.__new__, storage_type.resize_
+
+    def new(cls: type, *args: Any, **options: Any) -> torch.UntypedStorage:
+        device = options.get("device")
+        if device is None or torch.device(device).type != "mps":
+            return original_new(cls, *args, **options)
+        is_size = len(args) == 1 and hasattr(args[0], "__index__")
+        with no_dispatch_modes(), no_function_modes():
+            if is_size:
+                return torch.empty(operator.index(args[0]), dtype=torch.uint8, device="mps").untyped_storage()
+            on_cpu = original_new(cls, *args, **{**options, "device": "cpu"})
+            return new(cls, on_cpu.nbytes(), device="mps").copy_(on_cpu)
+
+    def resize_(self: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+        if self.device.type != "mps":
+            return original_resize(self, size)
+        if operator.index(size) < 0:
+            raise RuntimeError(f"Cannot resize a storage to {size} bytes")
+        native.resize_storage(self, size)
+        return self
+
+    storage_type.__new__ = staticmethod(new)
+    storage_type.resize_ = resize_
