@@ -74,7 +74,7 @@ class _Span:
             """Calls that interleave on one thread are told apart by their span object."""
             if is_ours and (self._span_kind == _ANNOTATION or is_compiling()):
                 return annotate(self.name, **self._span_attributes)
-            return self if is_compiling() else copy.copy(self)
+            return _Relay(self) if is_compiling() else copy.copy(self)
 
         if inspect.iscoroutinefunction(function):
 
@@ -93,10 +93,23 @@ class _Span:
             def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
                 if is_ours and (is_compiling() or active.recorder is None):
                     return function(*args, **kwargs)
-                with self:
+                with _Relay(self) if is_compiling() else self:
                     return function(*args, **kwargs)
 
         return cast(Function, functools.wraps(function)(wrapper))
+
+
+class _Relay:
+    """Enters a span for compiled code. torch 2.13's compiler enters only an object that it saw made."""
+
+    def __init__(self, span: _Span) -> None:
+        self.span = span
+
+    def __enter__(self) -> None:
+        self.span.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        return self.span.__exit__(kind, error, traceback)  # a subclass may swallow the error
 
 
 class _Step(_Span):
@@ -133,7 +146,7 @@ class _Shortcut(type):
     inherit the shortcut, and torch.compile, which ignores it, run them.
     """
 
-    __call__ = property(operator.attrgetter("_span_maker"))  # type: ignore[assignment]
+    __call__ = property(operator.attrgetter("_span_maker"))
 
     def __init__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> None:
         super().__init__(name, bases, members, **options)
@@ -155,7 +168,7 @@ class annotate(_Span, metaclass=_Shortcut):
     """
 
     __slots__ = ()
-    _span_shortcut = _make_span, _Span
+    _span_shortcut: tuple[Callable[..., _Span], type] = _make_span, _Span
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() and cls.__module__ == __name__:
