@@ -1,7 +1,11 @@
 import importlib
 import inspect
+import os
 import pkgutil
 import re
+import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -31,6 +35,11 @@ def public_modules(package=torch_ext):
     for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
         if not found.name.startswith("_") and not (package is torch_ext and found.name in INTERNAL):
             yield from public_modules(importlib.import_module(f"{package.__name__}.{found.name}"))
+
+
+def blocks(page, language):
+    found = re.findall(rf"code-block:: {language}\n((?:(?: .*)?\n)+)", page)
+    return [textwrap.dedent(block).strip("\n") for block in found]
 
 
 def summarized():
@@ -65,10 +74,49 @@ def test_every_column_is_described():
 def test_the_examples_of_the_manual_run(run_python):
     """Each page's examples run in order, as one script."""
     pages = [re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)]
-    for name in ("profiling", "layers", "mps", "limits", "events"):
-        blocks = re.findall(r"code-block:: python\n((?:(?: .*)?\n)+)", (DOCS / f"{name}.rst").read_text())
-        pages.append(map(textwrap.dedent, blocks))
+    for name in ("profiling", "layers", "mps", "long_jobs", "events", "traces"):
+        pages.append(blocks((DOCS / f"{name}.rst").read_text(), "python"))
     scripts = ["\n".join(page) for page in pages]
     assert all(scripts)
     result = run_python(f"for script in {scripts!r}:\n    exec(script, {{'__name__': '__main__'}})")
     assert "Warning" not in result.stderr
+
+
+def without_figures(output):
+    """Leaves what every run prints: no times, shares, folders or padding. Counts and line numbers stay."""
+    output = re.sub(r"[\d.]+( [num]?s\b|%)|\S*/(?=train\.py)|-{2,}", "", output)
+    return " ".join(output.split())
+
+
+def follow(page, folder):
+    """Runs the page's commands, and checks that each prints what the page shows. Returns the last output."""
+    for typed in "\n".join(blocks(page, "console")).split("$ torch-ext ")[1:]:
+        command, _, shown = typed.partition("\n")
+        result = subprocess.run(
+            [sys.executable, "-m", "torch_ext", *shlex.split(command)],
+            cwd=folder,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert result.returncode == 0, result.stderr
+        printed = without_figures(result.stdout + result.stderr)
+        for excerpt in shown.split("..."):
+            assert without_figures(excerpt) in printed
+    return printed
+
+
+def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
+    page = (DOCS / "tutorial.rst").read_text()
+    before, after = page.split("code-block:: diff")
+    (script,), (change,) = blocks(page, "python"), blocks(page, "diff")
+    (tmp_path / "train.py").write_text(script)
+    assert "waiting for its DataLoader" in follow(before, tmp_path)
+
+    for hunk in change.split("\n@@\n"):
+        old, new = ("\n".join(line[1:] for line in hunk.splitlines() if line[0] != sign) for sign in "+-")
+        assert script.count(old) == 1
+        script = script.replace(old, new)
+    (tmp_path / "train.py").write_text(script)
+    assert "aten::std gone" in follow(after, tmp_path)

@@ -1,4 +1,4 @@
-"""Which changes between two profiles stand out from noise. docs/source/cli.rst gives the rules."""
+"""Which changes between two profiles stand out from noise. docs/source/comparing.rst has the rules."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,0 +1,45 @@
+"""``.. registry:: views``, ``findings`` or ``formats`` makes a table of what the package itself declares."""
+
+from sphinx.util.docutils import SphinxDirective
+
+from torch_ext.analysis.findings import checks
+from torch_ext.analysis.views import NAMES, find_view
+from torch_ext.formats import FORMATS
+
+
+def code(*words):
+    return ", ".join(f"``{word}``" for word in words if word)
+
+
+def views():
+    yield code("by"), "Needs", "A row for each"
+    for view in map(find_view, NAMES):
+        yield code(view.name), code(view.needs), view.row
+
+
+def findings():
+    yield "Kind", "Reported when"
+    for kind, check in checks().items():
+        yield code(kind), check.when
+
+
+def formats():
+    yield "Format", "What it is", "Read", "Written to a name that ends in", "Needs"
+    for name, each in FORMATS.items():
+        yield code(name), each.about, "Yes" if each.reader else "No", code(*each.endings), code(each.needs)
+
+
+class Registry(SphinxDirective):
+    required_arguments = 1
+
+    def run(self):
+        rows = {"views": views, "findings": findings, "formats": formats}[self.arguments[0]]()
+        lines = [".. list-table::", "   :header-rows: 1", ""]
+        for first, *others in rows:
+            lines += [f"   * - {first}", *(f"     - {cell}" for cell in others)]
+        return self.parse_text_to_nodes("\n".join(lines))
+
+
+def setup(app):
+    app.add_directive("registry", Registry)
+    return {"parallel_read_safe": True}
