@@ -1,11 +1,15 @@
 """Feeds bytes to the profiler server's reader: as a connection, as a call's body and as a request."""
 
 import contextlib
+import traceback
+from pathlib import Path
+from unittest import mock
 
 import h2.connection
 
 from torch_ext.remote import protocol
-from torch_ext.remote.connection import Connection
+from torch_ext.remote.connection import Connection, prefix
+from torch_ext.remote.listener import answer
 
 _NOW_NS = 1_700_000_000 * 10**9
 _PROFILE = protocol.SERVICE + "Profile"
@@ -27,9 +31,9 @@ def call_bytes(body: bytes, path: str = _PROFILE, calls: int = 1, reset: bool = 
 
 def seeds() -> list[bytes]:
     request = protocol.write_request(protocol.Request(1000, _NOW_NS + 10**9, 3, 1, b"session"))
-    body = protocol.prefix(len(request)) + request
+    body = prefix(len(request)) + request
     calls = [call_bytes(body), call_bytes(body, calls=3), call_bytes(body, calls=2, reset=True)]
-    return [request, body, *calls, call_bytes(protocol.prefix(0), protocol.SERVICE + "Monitor")]
+    return [request, body, *calls, call_bytes(prefix(0), protocol.SERVICE + "Monitor")]
 
 
 def check(data: bytes) -> None:
@@ -50,20 +54,29 @@ def _converse(data: bytes) -> None:
     """Every call that starts must be answered or cancelled, or a capture would outlive its client."""
     waiting = []
 
-    def begin(method, message, respond):
-        assert len(message) <= protocol.MAX_REQUEST_BYTES
-        if method != _PROFILE:
-            return respond([b"at once"])
-        _read(message)
-        waiting.append(respond)
-        return lambda: waiting.remove(respond)
+    def call(message):
+        assert len(message.content()) <= protocol.MAX_REQUEST_BYTES
+        _read(message.content())
+        if message.stream % 3:
+            raise protocol.CallError(13, "\n\ud800é ")
+        return []
 
-    connection = Connection(begin)
+    connection = Connection(mock.NonCallableMock(), False, protocol.MAX_REQUEST_BYTES)
+    connection.send_message = lambda *_: None  # it would wait for a client that gives it no room
     size = 1 + sum(data) % 200
     for first in range(0, len(data), size):
-        connection.receive(data[first : first + size])
+        try:
+            waiting += connection.receive(data[first : first + size])
+        except Exception as error:
+            if _is_from_the_library(error):
+                break
+            raise
         if waiting and data[first] % 2:
-            waiting.pop()([bytes(70_000)] if data[first] % 3 else protocol.CallError(13, "\n\ud800é "))
-        connection.outgoing()
+            answer(connection, waiting.pop(), call)
     connection.close()
-    assert not waiting
+    assert all(message.dropped.cancelled() for message in waiting)
+
+
+def _is_from_the_library(error: Exception) -> bool:
+    """h2 and hpack raise errors of any class for bytes that are not HTTP/2."""
+    return "torch_ext" not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts

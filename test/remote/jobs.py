@@ -13,7 +13,7 @@ import time
 import torch
 
 import torch_ext.debug.profiler as xp
-from torch_ext.remote import listener, protocol
+from torch_ext.remote import listener, protocol, service
 from torch_ext.remote.server import Server
 
 # Below the range from which the system picks a port for any other socket, and apart for each test process.
@@ -84,18 +84,12 @@ def free_ports(count=1):
 def stand_in(monkeypatch, answer, port=0):
     """A server whose reply to each request is ``answer(request)``: the fields of a response."""
 
-    class Service:
-        def __init__(self, post):
-            pass
+    class Service(service.Service):
+        def monitor(self):
+            raise protocol.CallError(protocol.Status.UNIMPLEMENTED, "")
 
-        def begin(self, method, message, respond):
-            if not method.endswith("/Profile"):
-                raise protocol.CallError(protocol.Status.UNIMPLEMENTED, "")
-            fields = answer(protocol.read_request(message, time.time_ns()))
-            respond([protocol.encode("ProfileResponse", **fields)])
-
-        def wait(self):
-            pass
+        def profile(self, order):
+            return [protocol.encode("ProfileResponse", **answer(order.request))]
 
     with monkeypatch.context() as patch:
         patch.setattr(listener, "Service", Service)

@@ -17,6 +17,7 @@ import torch_ext
 import torch_ext.debug.profiler as xp
 from torch_ext.formats.xspace import wire
 from torch_ext.remote import listener, protocol, recorder
+from torch_ext.remote.connection import prefix
 from torch_ext.remote.protocol import Request
 
 ONCE = {"timeout_s": 0, "num_tracing_attempts": 1}
@@ -146,7 +147,7 @@ def test_a_second_client_is_told_busy_and_terminate_ends_the_first(server, call,
 def test_a_client_that_vanishes_or_cancels_ends_its_capture(server, call):
     message = request(600_000)
     with socket.create_connection(("127.0.0.1", server.port)) as client:
-        client.sendall(call_bytes(protocol.prefix(len(message)) + message))
+        client.sendall(call_bytes(prefix(len(message)) + message))
         wait_for(is_recording)
     wait_for(lambda: not is_recording())
     wait_for(lambda: call("Profile").future(request(1)).exception(60) is None)

@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import pytest
@@ -48,8 +49,8 @@ def test_a_fork_at_the_worst_moment_inherits_no_socket(tmp_path):
             thread.join()
         print(*inherited)
     """
-    # The listener, its pair for waking, and the two ends of a connection, each made and closed.
-    assert run_script(tmp_path, source).stdout.split() == ["0"] * 10
+    # The listener and the two ends of a connection, each made and closed.
+    assert run_script(tmp_path, source).stdout.split() == ["0"] * 6
 
 
 def test_a_fork_goes_ahead_when_a_socket_is_stuck(tmp_path):
@@ -63,10 +64,12 @@ def test_a_fork_goes_ahead_when_a_socket_is_stuck(tmp_path):
 
         inside = threading.Event()
         socket.socket.accept = stuck
-        threading.Thread(target=sockets.accept, args=[socket.socket()], daemon=True).start()
+        listening = sockets.listen("127.0.0.1", 0)
+        client = socket.create_connection(listening.checked().getsockname())
+        threading.Thread(target=listening.accept, args=[60], daemon=True).start()
         inside.wait()
         if not (child := os.fork()):
-            os._exit(len(sockets.pair()))
+            os._exit(2 if sockets.listen("127.0.0.1", 0) else 1)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     done = run_script(tmp_path, source)
@@ -80,8 +83,43 @@ def test_each_address_of_a_name_is_tried(monkeypatch):
             for port in (free_ports(), server.getsockname()[1])
         )
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: refusing + listening)
-        with sockets.connect("trainer", 9012, 60) as sock:
-            assert sock.getpeername() == server.getsockname()
+        with contextlib.closing(sockets.connect("trainer", 9012, 60)) as sock:
+            assert sock.checked().getpeername() == server.getsockname()
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: refusing)
         with pytest.raises(ConnectionRefusedError):
             sockets.connect("trainer", 9012, 60)
+
+
+def test_a_job_that_closes_our_sockets_keeps_what_it_opens_in_their_place(tmp_path):
+    source = """
+        import os, socket, subprocess, sys, threading
+        from torch_ext.remote.server import Server
+
+        client = "import socket, sys; address = '127.0.0.1', int(sys.argv[1]); "
+        client += "first = socket.create_connection(address); first.recv(1); print(flush=True); input(); "
+        client += "first.send(b'PRI'); socket.socket().connect_ex(address)"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        server = Server(0)
+        peer = subprocess.Popen([sys.executable, "-c", client, str(server.port)], **pipes)
+        peer.stdout.readline()
+        wake = os.dup2(peer.stdin.fileno(), 200)
+        peer.stdin.close(), peer.stdout.close()
+        pairs = [[os.dup2(sock.fileno(), 100 + 2 * n + end) for end, sock in enumerate(socket.socketpair())]
+                 for n in range(16)]
+        for number, (near, far) in enumerate(pairs, 3):
+            os.write(far, b"mine")
+            os.dup2(near, number)
+        os.write(wake, b"\\n")
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join()
+        print(server.is_running)
+        server.stop()
+        if os.fork():
+            os.wait(), os.wait()
+            print({os.read(number, 9) for number in range(3, 19)})
+        print({os.write(number, b"!") for number in range(3, 19)}, flush=True)
+        os._exit(0)
+    """
+    done = run_script(tmp_path, source, PYTHONUNBUFFERED=1)
+    assert done.stdout.splitlines() == ["False", "{1}", "{b'mine'}", "{1}"]
+    assert "The job has closed the profiler server's socket" in done.stderr

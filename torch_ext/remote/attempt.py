@@ -65,7 +65,7 @@ class Attempt:
         finally:  # after Ctrl-C, hanging up ends the captures
             self._all_ready.abort()
             for channel in list(self._channels):
-                channel.hang_up()
+                channel.socket.hang_up()
         return self._failures
 
     def _choose_start(self) -> None:

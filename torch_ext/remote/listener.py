@@ -1,126 +1,123 @@
-"""The server's one thread, which moves bytes between sockets and connections. Idle, it is asleep."""
+"""The server's threads: one sleeps until a client comes, and each connection and each call has its own."""
 
 import contextlib
+import errno
 import logging
-import selectors
-import socket
+import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from urllib.parse import quote
 
-from . import sockets
-from .connection import Connection
+import h2.exceptions
+from h2.settings import SettingCodes
+
+from . import protocol, sockets
+from .connection import SILENCE_S, Connection, Message
+from .protocol import CallError, Chunks, Status
 from .service import Service
 
 MAX_CONNECTIONS = 32
-SILENCE_S = 60.0
+_MAX_CALLS = 8  # on one connection
 _READ_BYTES = 2**14  # few enough that h2 is soon done with any of them
-
-
-@dataclass
-class _Peer:
-    connection: Connection
-    unsent: memoryview = field(default_factory=lambda: memoryview(b""))
-    active: float = field(default_factory=time.monotonic)
+_HEADERS = {":status": "200", "content-type": "application/grpc"}
 
 
 class Listener:
     def __init__(self, host: str, port: int) -> None:
         self._socket = sockets.listen(host, port)
-        self.port: int = self._socket.getsockname()[1]
-        self._bell, self._ringer = sockets.pair()
-        for sock in (self._socket, self._bell, self._ringer):
-            sock.setblocking(False)
-        self._posted: deque[Callable[[], None]] = deque()
-        self._peers: dict[socket.socket, _Peer] = {}
-        self._stopping = False
-        self._service = Service(self._post)
-        self._thread = threading.Thread(target=self._run, name="torch_ext profiler server", daemon=True)
-        self._thread.start()
+        self.port: int = self._socket.checked().getsockname()[1]
+        self._serving_in: int | None = os.getpid()
+        self._service = Service()
+        self._peers: dict[Connection, threading.Thread] = {}
+        _thread(self._accept).start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._serving_in == os.getpid()
 
     def stop(self) -> None:
         """Frees the port and drops any capture. The garbage collector may call this, on any thread."""
-        if not self._thread.is_alive():  # as in a forked child
+        if not self.is_running:
             return
-        self._stopping = True
-        self._ring()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout=5)
-            self._service.wait()
-
-    def _post(self, action: Callable[[], None]) -> None:
-        self._posted.append(action)
-        self._ring()
-
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):
-            self._ringer.send(b"!", sockets.NO_SIGNAL)
-
-    def _run(self) -> None:
-        try:
-            while not self._stopping:
-                self._turn()
-        finally:
-            for sock in list(self._peers):
-                self._close(sock)
-            for sock in (self._socket, self._bell, self._ringer):
-                sockets.close(sock)
-
-    def _turn(self) -> None:
-        with selectors.PollSelector() as selector:  # unlike epoll's, its state is not shared with forks
-            selector.register(self._socket, selectors.EVENT_READ)
-            selector.register(self._bell, selectors.EVENT_READ)
-            for sock, peer in self._peers.items():
-                # A client that does not read is not read from either, so nothing piles up.
-                selector.register(sock, selectors.EVENT_WRITE if peer.unsent else selectors.EVENT_READ)
-            ready = {key.fileobj for key, _ in selector.select(SILENCE_S / 4 if self._peers else None)}
-        if self._bell in ready:
-            self._bell.recv(4096)
-        while self._posted:
-            self._posted.popleft()()
-        for sock, peer in list(self._peers.items()):
-            try:
-                self._exchange(sock, peer, sock in ready)
-            except OSError:
-                self._close(sock)
-            except Exception:
-                logging.getLogger(__package__).exception("The profiler server dropped a connection.")
-                self._close(sock)
-        if self._socket in ready:
-            self._accept()
-
-    def _exchange(self, sock: socket.socket, peer: _Peer, is_ready: bool) -> None:
-        connection = peer.connection
-        if is_ready or connection.is_waiting:
-            peer.active = time.monotonic()
-        with contextlib.suppress(BlockingIOError):
-            if is_ready and not peer.unsent:
-                if not (data := sock.recv(_READ_BYTES)):
-                    return self._close(sock)
-                connection.receive(data)
-            if unsent := peer.unsent or memoryview(connection.outgoing()):
-                peer.unsent = unsent
-                peer.unsent = unsent[sock.send(unsent, sockets.NO_SIGNAL) :] or memoryview(
-                    connection.outgoing()
-                )
-        if connection.closed or time.monotonic() - peer.active > SILENCE_S:
-            self._close(sock)
+        self._serving_in = None
+        self._socket.hang_up()
+        self._socket.close()
+        for peer, thread in self._peers.copy().items():
+            peer.socket.hang_up()
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(timeout=5)
+        self._service.wait()
 
     def _accept(self) -> None:
-        try:
-            sock = sockets.accept(self._socket)
-        except OSError:  # out of file descriptors, perhaps, and then the socket stays readable
-            return time.sleep(0.05)
-        sock.setblocking(False)
-        if len(self._peers) >= MAX_CONNECTIONS:
-            self._close(
-                min(self._peers, key=lambda s: (self._peers[s].connection.is_waiting, self._peers[s].active))
-            )
-        connection = Connection(self._service.begin)
-        self._peers[sock] = _Peer(connection, memoryview(connection.outgoing()))
+        while self.is_running:
+            try:
+                peer = Connection(self._socket.accept(SILENCE_S), False, protocol.MAX_REQUEST_BYTES)
+            except OSError as error:
+                if error.errno == errno.EBADF and self.is_running:
+                    logging.getLogger(__package__).warning("The job has closed the profiler server's socket.")
+                    return self.stop()
+                time.sleep(0.05)  # with no descriptor free, a waiting client would make this loop spin
+                continue
+            if len(peers := self._peers.copy()) >= MAX_CONNECTIONS:
+                quietest = min(peers, key=lambda each: (bool(each.unanswered), each.socket.last_used))
+                quietest.socket.hang_up()
+                peers[quietest].join()
+            try:
+                self._peers[peer] = _thread(self._serve, peer)
+                self._peers[peer].start()
+            except RuntimeError:  # the process has no thread to spare
+                self._peers.pop(peer)
+                peer.close()
 
-    def _close(self, sock: socket.socket) -> None:
-        self._peers.pop(sock).connection.close()
-        sockets.close(sock)
+    def _serve(self, peer: Connection) -> None:
+        # h2 and hpack raise more than their own errors for bytes that are not HTTP/2.
+        with contextlib.suppress(Exception), contextlib.closing(peer):
+            peer.http.update_settings({SettingCodes.MAX_CONCURRENT_STREAMS: _MAX_CALLS})
+            peer.receive(b"")  # sends the server's greeting
+            while self.is_running and (
+                peer.unanswered or time.monotonic() < peer.socket.last_used + SILENCE_S
+            ):
+                try:
+                    data = peer.socket.receive(_READ_BYTES, SILENCE_S / 4)
+                except TimeoutError:
+                    continue
+                if not data:
+                    break
+                for message in peer.receive(data):
+                    if peer.http.open_inbound_streams > _MAX_CALLS:
+                        answer(peer, message, _refuse)
+                    else:
+                        _thread(answer, peer, message, self._service.call).start()
+        del self._peers[peer]
+
+
+def answer(peer: Connection, message: Message, call: Callable[[Message], Chunks]) -> None:
+    """Makes one call, and sends its reply or its error, unless the client has gone."""
+    stream = message.stream
+    try:
+        reply, status, text = call(message), 0, ""
+    except CallError as error:
+        reply, status, text = [], error.status, str(error)
+    except Exception as error:
+        reply, status, text = [], Status.INTERNAL, f"{type(error).__name__}: {error}"
+    peer.socket.last_used = time.monotonic()  # until now, the client had a reason to be silent
+    peer.unanswered.pop(stream, None)
+    text = quote(text[:1000], safe=" ,:()'", errors="replace").strip()
+    try:
+        peer.send_headers(stream, _HEADERS)
+        if status == Status.OK:
+            peer.send_message(stream, reply)
+        peer.send_headers(stream, {"grpc-status": str(int(status)), "grpc-message": text}, is_last=True)
+    except (h2.exceptions.NoSuchStreamError, h2.exceptions.StreamIDTooLowError):
+        pass  # the client has cancelled this call only
+    except (OSError, h2.exceptions.H2Error):
+        peer.socket.hang_up()
+
+
+def _refuse(message: Message) -> Chunks:
+    raise CallError(Status.RESOURCE_EXHAUSTED, "too many calls at once")
+
+
+def _thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    return threading.Thread(target=work, args=arguments, name="torch_ext profiler server", daemon=True)

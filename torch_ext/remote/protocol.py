@@ -1,6 +1,7 @@
-"""The profiler service: its messages, its limits, and gRPC's framing of them."""
+"""The profiler service: its messages and its limits."""
 
 import enum
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ MAX_DURATION_MS = 600_000
 MAX_DELAY_MS = 600_000
 MAX_REQUEST_BYTES = 2**16
 MAX_REPLY_BYTES = 2**31 - 1
-PREFIX_BYTES = 5  # before each message: whether it is compressed, and its length
 
 Chunks = Sequence[bytes | memoryview]
 
@@ -67,6 +67,17 @@ class Request(NamedTuple):
     session: bytes = b""
 
 
+class Order:
+    """A request, and the two ways in which another thread ends it early."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.ended, self.cancelled = request, threading.Event(), False
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.ended.set()
+
+
 def _message_classes() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="profiler.proto", syntax="proto3")
     for name, fields in _FIELDS.items():
@@ -96,24 +107,6 @@ def decode(kind: str, data: bytes | memoryview) -> Any:
         return _CLASSES[kind].FromString(data)
     except DecodeError:
         raise CallError(Status.INVALID_ARGUMENT, f"the message is not a {kind}") from None
-
-
-def prefix(size: int) -> bytes:
-    return b"\0" + size.to_bytes(4, "big")
-
-
-def check_size(body: bytearray, limit: int) -> None:
-    """Refuses a message from its first bytes, before the rest has come."""
-    if max(len(body) - PREFIX_BYTES, int.from_bytes(body[1:PREFIX_BYTES], "big")) > limit:
-        raise CallError(Status.RESOURCE_EXHAUSTED, f"the message is over the limit of {limit:,} bytes")
-
-
-def unframed(body: bytearray) -> memoryview:
-    if body[:1] == b"\1":
-        raise CallError(Status.UNIMPLEMENTED, "compressed messages are not supported")
-    if len(body) < PREFIX_BYTES or body[:PREFIX_BYTES] != prefix(len(body) - PREFIX_BYTES):
-        raise CallError(Status.INVALID_ARGUMENT, "the call does not hold exactly one message")
-    return memoryview(body)[PREFIX_BYTES:]
 
 
 def write_request(request: Request) -> bytes:

@@ -19,8 +19,7 @@ from ..formats import parquet
 from ..formats.xspace import encode_xspace, wire
 from ..result import Profile, from_rows, recorded_by
 from . import protocol
-from .protocol import CallError, Chunks, Request, Status
-from .service import Order
+from .protocol import CallError, Chunks, Order, Request, Status
 
 MAX_BYTES = 128 << 20  # of a client's capture, which takes memory that the job did not plan for
 _MOST_LATENESS_NS = 10**10  # beyond this, it is the client's clock that differs

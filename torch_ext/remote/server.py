@@ -1,9 +1,9 @@
 """The handle that keeps a server alive."""
 
 import operator
-import os
 import weakref
 
+from .._guest import raise_if_the_jobs
 from .listener import Listener
 
 LOOPBACK = "127.0.0.1"
@@ -20,14 +20,15 @@ class Server:
         try:
             listener = Listener(host, operator.index(port))
         except (OSError, ValueError) as error:
+            raise_if_the_jobs(error)
             raise RuntimeError(f"The profiler server cannot listen on {host}:{port}: {error}") from None
         self.host, self.port = host, listener.port
-        self._pid = os.getpid()
+        self._listener = listener
         self._stop = weakref.finalize(self, listener.stop)
 
     @property
     def is_running(self) -> bool:
-        return self._stop.alive and self._pid == os.getpid()
+        return self._listener.is_running
 
     def stop(self) -> None:
         self._stop()

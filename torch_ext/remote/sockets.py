@@ -1,99 +1,107 @@
-"""Sockets that a forked child does not keep open.
+"""Sockets that are safe to have inside a job.
 
-Otherwise a DataLoader worker would hold the port, and keep a dead job's connections alive.
+A forked child closes them, or a DataLoader worker would hold the port. And a job may close them, as
+daemonizing code does, and be given the same numbers for files of its own. So each use checks the descriptor.
 """
 
-import contextlib
+import errno
 import os
+import select
 import socket
 import threading
-import weakref
+import time
+
+from .._guest import ignoring
 
 # A job may have restored SIGPIPE's default, with which a write to a vanished peer would kill it.
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+# With these, a peer that vanishes without a word is noticed in about 25 seconds.
+_TCP = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _FORK_WAIT_S = 1.0  # a finalizer may run under the lock and block, and a stray socket is better than a hang
 
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-# Held while a descriptor is open but out of reach of `_open`, and across fork(), so the two never meet.
+_open: set["Socket"] = set()
+# Held while a descriptor is open but not in `_open`, and across fork(), so that no child inherits one.
 _changing = threading.RLock()
 
 
-def listen(host: str, port: int) -> socket.socket:
+class Socket:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket, self._file = sock, os.fstat(sock.fileno())
+        self.last_used = time.monotonic()
+        _open.add(self)
+        sock.setblocking(False)
+        with ignoring(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name in _TCP.keys() & vars(socket).keys():
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP[name])
+
+    def checked(self) -> socket.socket:
+        """The socket. If its descriptor is no longer ours, it behaves as a closed one from now on."""
+        with ignoring(OSError):
+            if os.path.samestat(os.fstat(self._socket.fileno()), self._file):
+                return self._socket
+        self._socket.detach()
+        raise OSError(errno.EBADF, "the socket was closed")
+
+    def wait(self, event: int, timeout_s: float) -> socket.socket:
+        """Python's own time-outs would use the descriptor after their wait, with no check."""
+        poll = select.poll()
+        poll.register(self.checked(), event)
+        if not poll.poll(timeout_s * 1000):
+            raise TimeoutError(f"no answer in {timeout_s:.0f} s")
+        self.last_used = time.monotonic()
+        return self.checked()
+
+    def accept(self, timeout_s: float) -> "Socket":
+        sock = self.wait(select.POLLIN, timeout_s)
+        with _changing:
+            return Socket(sock.accept()[0])
+
+    def receive(self, size: int, timeout_s: float) -> bytes:
+        return self.wait(select.POLLIN, timeout_s).recv(size)
+
+    def send(self, data: bytes, timeout_s: float) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self.wait(select.POLLOUT, timeout_s).send(rest, _NO_SIGNAL) :]
+
+    def hang_up(self) -> None:
+        """Ends the connection, also for a thread that waits on it."""
+        with ignoring(OSError):
+            self.checked().shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with _changing, ignoring(OSError):
+            _open.discard(self)
+            self.checked().close()
+
+
+def listen(host: str, port: int) -> Socket:
     # One address only: falling back from IPv4 to IPv6 would hide that the port is taken.
-    found = socket.getaddrinfo(
-        host.strip("[]") or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-    )
+    found = socket.getaddrinfo(host.strip("[]") or None, port, 0, socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with _changing:
-        return _owned(socket.create_server(address[:2], family=family))
+        return Socket(socket.create_server(address[:2], family=family))
 
 
-def pair() -> list[socket.socket]:
-    with _changing:
-        return [_owned(sock) for sock in socket.socketpair()]
-
-
-def accept(listening: socket.socket) -> socket.socket:
-    """``listening`` must not block."""
-    with _changing:
-        sock = _owned(listening.accept()[0])
-    return _tuned(sock)
-
-
-def connect(host: str, port: int, timeout_s: float) -> socket.socket:
-    """Not ``socket.create_connection``, which hides its socket for as long as it waits."""
-    failure = OSError(f"{host} has no address")
+def connect(host: str, port: int, timeout_s: float) -> Socket:
+    """Not ``socket.create_connection``, whose socket a child would inherit for as long as it waits."""
     for family, *_, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        with _changing:
+            sock = Socket(socket.socket(family))
         try:
-            with contextlib.ExitStack() as on_failure:
-                with _changing:
-                    sock = _owned(socket.socket(family))
-                on_failure.callback(close, sock)
-                sock.settimeout(timeout_s)
-                sock.connect(address)
-                on_failure.pop_all()
-            return _tuned(sock)
+            if (code := sock.checked().connect_ex(address)) == errno.EINPROGRESS:
+                code = sock.wait(select.POLLOUT, timeout_s).getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         except OSError as error:
-            failure = error
-    raise failure
-
-
-def hang_up(sock: socket.socket) -> None:
-    """Ends the connection, also for a thread that is blocked on it."""
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)
-
-
-def close(sock: socket.socket) -> None:
-    hang_up(sock)
-    with _changing:
+            code = error.errno or errno.ETIMEDOUT
+        if code == 0:
+            return sock
         sock.close()
-
-
-def _owned(sock: socket.socket) -> socket.socket:
-    _open.add(sock)
-    return sock
-
-
-def _tuned(sock: socket.socket) -> socket.socket:
-    """A peer that vanishes without a word is noticed in about 25 seconds."""
-    options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1), (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
-    options += [
-        (socket.IPPROTO_TCP, getattr(socket, k), v) for k, v in _KEEPALIVE.items() if hasattr(socket, k)
-    ]
-    for level, option, value in options:
-        with contextlib.suppress(OSError):
-            sock.setsockopt(level, option, value)
-    return sock
-
-
-def _before_fork() -> None:
-    _changing.acquire(timeout=_FORK_WAIT_S)
+    raise OSError(code, os.strerror(code))
 
 
 def _after_fork_in_parent() -> None:
-    with contextlib.suppress(RuntimeError):  # the wait ran out
+    with ignoring(RuntimeError):  # the wait for the lock ran out
         _changing.release()
 
 
@@ -101,10 +109,11 @@ def _after_fork_in_child() -> None:
     global _changing
     _changing = threading.RLock()
     for sock in list(_open):
-        with contextlib.suppress(OSError):
-            sock.close()
+        sock.close()
 
 
 os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    before=lambda: _changing.acquire(timeout=_FORK_WAIT_S),
+    after_in_parent=_after_fork_in_parent,
+    after_in_child=_after_fork_in_child,
 )
