@@ -76,7 +76,7 @@ void Mapping::trim() {
   if (kept < size_ && munmap(data_ + kept, size_ - kept) == 0) size_ = kept;
 }
 
-// A job can close every descriptor, as daemonizing code does, and then be given ours for a file of its own.
+// A job can close every descriptor, as daemonizing code does, and then get our number for a file of its own.
 bool Mapping::holds_spool() const {
   return fd_ >= 0 && file_of(fd_) == spool_file_;
 }

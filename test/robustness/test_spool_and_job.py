@@ -1,8 +1,11 @@
 """The spool shares its process and its disk with the job, and must not harm either."""
 
+import os
+import re
 import subprocess
 import sys
 
+import pytest
 from support import totals
 
 import torch_ext
@@ -34,3 +37,48 @@ def test_the_profile_is_saved_when_the_script_removes_the_output_folder(tmp_path
     subprocess.run([sys.executable, "-m", "torch_ext", *words], cwd=tmp_path, check=True)
     assert totals(torch_ext.load(tmp_path / "out/deep/job.parquet"))["aten::cos"]["calls"] == 1
     assert "aten::cos" in (tmp_path / "out/job.html").read_text()
+
+
+def run(folder, source, *options):
+    """Runs ``source`` between two ops, with a temporary folder of its own."""
+    lines = [
+        "import os, resource, shutil, warnings, torch",
+        "torch.ones(3).cos()",
+        source,
+        "torch.ones(3).sin()",
+    ]
+    (folder / "job.py").write_text("\n".join(lines))
+    (folder / "out").mkdir(), (folder / "tmp").mkdir()
+    command = [sys.executable, "-m", "torch_ext", "run", "-o", "out/job.parquet", *options, "job.py"]
+    variables = os.environ | {"TMPDIR": str(folder / "tmp")}
+    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=200)
+
+
+def holds_both_ops(path):
+    return {"aten::cos", "aten::sin"} <= set(totals(torch_ext.load(path)))
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("shutil.rmtree('out'); open('out', 'w').close()", []),
+        ("os.symlink('/no/such/folder/job', 'out/job.parquet')", ["--no-spool"]),
+    ],
+)
+def test_a_profile_that_cannot_go_to_its_output_is_saved_elsewhere(tmp_path, source, options):
+    done = run(tmp_path, source, *options)
+    assert done.returncode == 1 and "The events are in" not in done.stderr
+    assert holds_both_ops(re.search(r"The whole profile is in (.*)", done.stderr)[1])
+
+
+def test_a_spool_that_stops_is_told_of_and_saved_even_if_warnings_are_errors(tmp_path):
+    source = "warnings.simplefilter('error'); resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, 2**19))\n"
+    done = run(tmp_path, source + "for _ in range(10_000): torch.ones(1)")
+    assert done.returncode == 0 and "could not grow" in done.stderr
+    assert holds_both_ops(tmp_path / "out/job.parquet")
+
+
+def test_a_file_that_the_script_opens_in_place_of_standard_error_is_left_alone(tmp_path):
+    done = run(tmp_path, "os.close(2); file = open('data', 'w'); print(file.fileno())")
+    assert (done.returncode, done.stdout, (tmp_path / "data").read_text()) == (0, "2\n", "")
+    assert holds_both_ops(tmp_path / "out/job.parquet")

@@ -76,8 +76,10 @@ class AfterTorch:
 
     def __init__(self, then: Callable[[], None]) -> None:
         self._then, self._depth = then, 0
+
+    def begin(self) -> None:
         if "torch" in sys.modules:
-            then()
+            self._then()
         else:
             sys.meta_path.insert(0, self)
 
@@ -109,7 +111,7 @@ class AfterTorch:
                 loader.exec_module(module)
             finally:
                 self._depth -= 1
-            # Only after the outermost: the function imports modules that may be half loaded until then.
+            # The function waits for the outermost import, since it needs modules that are half loaded now.
             if self._depth == 0 and self.cancel():
                 self._then()
 
