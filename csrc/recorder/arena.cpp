@@ -34,7 +34,7 @@ Arena::Arena(size_t bytes, bool drop_oldest, int spool_fd)
     : capacity_(bytes / kChunkBytes),
       drop_oldest_(drop_oldest),
       memory_(std::make_unique<Mapping>(bytes, spool_fd)) {
-  fresh();  // the header's
+  fresh();  // chunk 0 holds the header
   std::memcpy(header().magic, "TXSPOOL\n", sizeof header().magic);
   header().version = kFormatVersion;
   header().ns_per_tick = ns_per_tick_at_start_ = clock::ns_per_tick(clock::read());
@@ -60,7 +60,7 @@ void Arena::give_back(Chunk* chunk) {
   std::lock_guard lock(mutex_);
   if (chunk->use == Use::kStack) return empty_.push(chunk);
   (chunk->count == kRecordsPerChunk ? full_ : partly_full_).push(chunk);
-  // A spool that is never closed has only the last calibration. Each doubles the baseline.
+  // A killed process cannot measure the clock's rate at its stop, so that is done whenever the time doubles.
   if (const uint64_t now = latest_time(*chunk, chunk->count); now > next_calibration_ticks_) {
     header().ns_per_tick = clock::ns_per_tick(start_);
     next_calibration_ticks_ = now + (now - start_.ticks);

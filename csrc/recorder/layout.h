@@ -1,4 +1,4 @@
-// The bytes of a capture, in memory and in a spool alike. torch_ext/events/raw.py reads them.
+// The bytes of a capture, in memory and in a spool alike. torch_ext/formats/spool/raw.py reads them.
 #pragma once
 
 #include <atomic>
@@ -86,7 +86,7 @@ struct Header {
   int64_t start_unix_ns;
   double ns_per_tick;
   std::atomic<uint64_t> dropped;
-  uint64_t dropped_until_ticks;   // the ring has overwritten nothing later
+  uint64_t dropped_until_ticks;   // no event after this time was overwritten
   std::atomic<uint64_t> unnamed;  // look-ups that the full name table refused
   int32_t spool_errno;
   uint32_t spooled_chunks;

@@ -57,7 +57,7 @@ bool NameTable::append(std::string_view text) {
        {std::string_view(reinterpret_cast<const char*>(&length), sizeof length), text}) {
     while (!rest.empty()) {
       if (!chunk_ || chunk_->count == kTextPerChunk) chunk_ = arena_.take(Use::kNames);
-      if (!chunk_) {  // the stream may end in mid-entry, so nothing can follow
+      if (!chunk_) {  // this entry may be half written, so no other can follow it
         full_[0] = full_[1] = true;
         return false;
       }

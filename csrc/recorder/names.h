@@ -42,7 +42,7 @@ class Hash {
   uint64_t value_ = 0x2d358dccaa6c78a5;
 };
 
-// What a program can make without end (annotations, shapes, stacks) must leave room for what it cannot.
+// Annotations, shapes and stacks can be countless. They are kLow, to leave room for ops, modules and threads.
 enum class Priority { kLow, kHigh };
 
 class NameTable {

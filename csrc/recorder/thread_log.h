@@ -119,8 +119,7 @@ class ThreadLog {
   uint32_t quick_depth_ = 0;  // how many slots `first_page_` has; none once frozen
   uint8_t least_step_ = 1;
   bool uses_counter_ = clock::uses_counter();
-  // Out of room, and dropping the newest. Spans that are open end in place, so what was kept keeps its
-  // parents.
+  // Set when the arena is full and drops new events. Open spans then end in their slots, and so are kept.
   bool frozen_ = false;
   Arena* arena_ = nullptr;
   std::array<Chunk*, 64> pages_{};

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import socket
@@ -17,6 +18,7 @@ import torch_ext
 import torch_ext.debug.profiler as xp
 from torch_ext.formats.xspace import wire
 from torch_ext.remote import listener, protocol, recorder
+from torch_ext.remote.channel import Channel
 from torch_ext.remote.connection import prefix
 from torch_ext.remote.protocol import Request
 
@@ -194,6 +196,23 @@ def test_a_silent_client_is_dropped_but_not_one_that_waits(server, tmp_path, mon
         assert xspaces(xp.trace(address(server), tmp_path, 800))
         while client.recv(100):
             pass
+
+
+def test_a_call_that_is_cancelled_in_its_reply_leaves_the_connection_to_the_others(server, monkeypatch):
+    replies = []
+    monkeypatch.setattr(recorder, "capture", lambda order: replies.append(order) or [bytes(2**26)])
+    with contextlib.closing(Channel("127.0.0.1", server.port, 60)) as channel:
+        headers = {":method": "POST", ":scheme": "http", ":authority": "localhost"}
+        channel.send_headers(
+            1, headers | {":path": protocol.SERVICE + "Profile", "content-type": "application/grpc"}
+        )
+        channel.send_message(1, [request(1)], is_last=True)
+        assert channel.call("Terminate", b"", 60) == b""
+        wait_for(lambda: replies)
+        channel.http.reset_stream(1)
+        assert channel.call("Terminate", b"", 60) == b""
+        server._listener._service.wait()
+        assert len(channel.call("Profile", request(1), 60)) == 2**26
 
 
 def test_the_server_writes_no_file(call, tmp_path, monkeypatch):

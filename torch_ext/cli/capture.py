@@ -1,13 +1,10 @@
 """``torch-ext capture``."""
 
 import argparse
-import contextlib
-import logging
 import os
 import sys
-from collections.abc import Iterator
 
-from ..remote.client import TraceError, trace
+from ..remote.client import TraceError, Tracer
 from .files import check_destination, open_profile
 from .report import saved_line, show
 from .terminal import FAILED, OK, complain, progress, say, say_json
@@ -19,8 +16,8 @@ def execute(arguments: argparse.Namespace) -> int:
     folder: str | None
     failures = {}
     try:
-        with _retries_shown(), progress(f"Capturing {arguments.addresses}"):
-            folder = trace(
+        with progress(f"Capturing {arguments.addresses}"):
+            folder = Tracer(
                 arguments.addresses,
                 arguments.output or arguments.logdir,
                 duration_ms=arguments.duration_ms,
@@ -30,7 +27,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 delay_ms=arguments.delay_ms,
                 timeout_s=arguments.timeout_s,
                 interval_s=arguments.interval_s,
-            )
+            ).run(tell=lambda retry: complain(retry, "note"))
     except TraceError as error:  # what the other hosts gave is still worth showing
         complain(str(error))
         folder, failures = error.folder, error.failures
@@ -41,21 +38,3 @@ def execute(arguments: argparse.Namespace) -> int:
     elif folder is not None:
         say(saved_line("output", folder))
     return FAILED if failures else OK
-
-
-class _Retries(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        complain(record.getMessage(), "note")
-
-
-@contextlib.contextmanager
-def _retries_shown() -> Iterator[None]:
-    logger, handler = logging.getLogger("torch_ext.remote"), _Retries()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

@@ -26,7 +26,7 @@ class EndingSignals:
         self._library: ctypes.CDLL | None = None
         self._is_saving = self._is_removed = False
         self._received: int | None = None
-        signal.signal, signal.getsignal = self._set, self._get  # type: ignore[assignment]
+        signal.signal, signal.getsignal = self._set, self._get
         for number in _ENDING:
             if _get_handler(number) == signal.SIG_DFL:
                 self._set(number, signal.SIG_DFL)

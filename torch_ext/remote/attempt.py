@@ -1,10 +1,11 @@
 """One capture from several hosts at the same moment."""
 
+import contextlib
 import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..formats.logdir import PROFILE_SUFFIX, XSPACE_SUFFIX, file_name
 from . import protocol
@@ -17,6 +18,9 @@ FINISH_S = 120.0  # the silence allowed after a capture, while the server encode
 _LEAD_MS = 30  # time for the request to reach every host before the start
 # The names in a reply only choose among these. They never become part of a path.
 _SUFFIXES = {protocol.XSPACE_TOOL.encode(): XSPACE_SUFFIX, protocol.PROFILE_TOOL.encode(): PROFILE_SUFFIX}
+_REASONS: dict[int, str] = {Status.ALREADY_EXISTS: "busy", Status.UNAVAILABLE: "unreachable"}
+
+Failure = tuple[str, str]  # the reason (unreachable, busy, idle or failed), and its details
 
 
 class Address(NamedTuple):
@@ -34,90 +38,69 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Failure(NamedTuple):
-    reason: str  # unreachable, busy, idle or failed
-    detail: str
+def capture(
+    addresses: Sequence[Address], request: Request, delay_ms: int, save: Callable[[str, bytes], None]
+) -> dict[Address, Failure]:
+    """Saves what each host sends, and gives the others. Each has a thread, so that none waits for a reply."""
+    channels: list[Channel] = []
+    failures: dict[Address, Failure] = {}
 
+    def choose_start() -> None:
+        nonlocal request
+        lead_ms = delay_ms + _LEAD_MS + len(addresses)
+        request = request._replace(start_unix_ns=time.time_ns() + lead_ms * 1_000_000)
 
-class Attempt:
-    """Has a thread for each host, so that none waits for another's reply."""
-
-    def __init__(
-        self,
-        addresses: Sequence[Address],
-        request: Request,
-        delay_ms: int,
-        save: Callable[[str, bytes], None],
-    ) -> None:
-        self._addresses, self._request, self._delay_ms, self._save = addresses, request, delay_ms, save
-        self._all_ready = threading.Barrier(len(addresses), action=self._choose_start)
-        self._channels: list[Channel] = []
-        self._failures: dict[Address, Failure] = {}
-
-    def run(self) -> dict[Address, Failure]:
-        """Saves what each host sends, and gives the hosts that sent nothing."""
-        threads = [threading.Thread(target=self._try, args=(each,), daemon=True) for each in self._addresses]
+    def ask(address: Address) -> None:
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
-        finally:  # after Ctrl-C, hanging up ends the captures
-            self._all_ready.abort()
-            for channel in list(self._channels):
-                channel.socket.hang_up()
-        return self._failures
-
-    def _choose_start(self) -> None:
-        lead_ms = self._delay_ms + _LEAD_MS + len(self._addresses)
-        self._request = self._request._replace(start_unix_ns=time.time_ns() + lead_ms * 1_000_000)
-
-    def _try(self, address: Address) -> None:
-        channel = None
-        try:
-            try:
-                self._channels.append(channel := Channel(*address, CONNECT_S))
-                _wait_until_ready(channel)
-            finally:
-                self._all_ready.wait()
-            silence_s = (self._delay_ms + self._request.duration_ms) / 1000 + FINISH_S
-            reply = channel.call("Profile", protocol.write_request(self._request), silence_s)
-            failure = self._keep(address, reply)
+            with contextlib.ExitStack() as stack:
+                try:
+                    channel = stack.enter_context(contextlib.closing(Channel(*address, CONNECT_S)))
+                    channels.append(channel)
+                    _wait_until_ready(channel)
+                finally:
+                    all_ready.wait()
+                silence_s = (delay_ms + request.duration_ms) / 1000 + FINISH_S
+                reply = channel.call("Profile", protocol.write_request(request), silence_s)
+            response = protocol.decode("ProfileResponse", reply)
+            if response.empty_trace:
+                failures[address] = "idle", f"nothing to record happened in {request.duration_ms:,} ms"
+            else:
+                _keep(address, response, save)
+        except OSError as error:
+            failures[address] = "unreachable", error.strerror or str(error)
+        except CallError as error:
+            failures[address] = _REASONS.get(error.status, "failed"), str(error)
         except Exception as error:
-            failure = _failure(error)
-        finally:
-            if channel:
-                channel.close()
-        if failure:
-            self._failures[address] = failure
+            failures[address] = "failed", f"{type(error).__name__}: {error}"
 
-    def _keep(self, address: Address, reply: memoryview) -> Failure | None:
-        response = protocol.decode("ProfileResponse", reply)
-        if response.empty_trace:
-            return Failure("idle", f"nothing to record happened in {self._request.duration_ms:,} ms")
-        tools = {_SUFFIXES[tool.name]: tool for tool in response.tool_data if tool.name in _SUFFIXES}
-        if not tools:
-            return Failure("failed", "the reply holds no profile")
-        try:
-            for suffix, tool in tools.items():
-                self._save(f"{file_name(address.host)}_{address.port}{suffix}", tool.data)
-        except Exception as error:  # each kind of storage has errors of its own
-            return Failure("failed", f"its profile could not be written: {error}")
-        return None
+    all_ready = threading.Barrier(len(addresses), action=choose_start)
+    threads = [threading.Thread(target=ask, args=[address], daemon=True) for address in addresses]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:  # after Ctrl-C, hanging up ends the captures
+        all_ready.abort()
+        for channel in list(channels):
+            channel.socket.hang_up()
+    return failures
 
 
 def _wait_until_ready(channel: Channel) -> None:
     try:
         channel.call("Monitor", b"", READY_S)
     except CallError as error:
-        if error.status != Status.UNIMPLEMENTED:  # other servers need no warning
+        if error.status != Status.UNIMPLEMENTED:  # a server that lacks this call has nothing to load first
             raise
 
 
-def _failure(error: Exception) -> Failure:
-    if isinstance(error, OSError):
-        return Failure("unreachable", error.strerror or str(error))
-    if isinstance(error, CallError):
-        reasons: dict[int, str] = {Status.ALREADY_EXISTS: "busy", Status.UNAVAILABLE: "unreachable"}
-        return Failure(reasons.get(error.status, "failed"), str(error))
-    return Failure("failed", f"{type(error).__name__}: {error}")
+def _keep(address: Address, response: Any, save: Callable[[str, bytes], None]) -> None:
+    tools = {_SUFFIXES[tool.name]: tool for tool in response.tool_data if tool.name in _SUFFIXES}
+    if not tools:
+        raise CallError(Status.UNKNOWN, "the reply holds no profile")
+    try:
+        for suffix, tool in tools.items():
+            save(f"{file_name(address.host)}_{address.port}{suffix}", tool.data)
+    except Exception as error:  # each kind of storage has errors of its own
+        raise CallError(Status.UNKNOWN, f"its profile could not be written: {error}") from None

@@ -12,8 +12,8 @@ from typing import Any
 
 from ..formats.files import PathLike
 from ..formats.logdir import Logdir, Run
-from . import protocol
-from .attempt import Address, Attempt, Failure
+from . import attempt, protocol
+from .attempt import Address, Failure
 
 _log = logging.getLogger(__package__)
 
@@ -63,7 +63,9 @@ class Tracer:
         self._failures: dict[Address, Failure] = {}
         self._start = 0.0
 
-    def run(self, should_go_on: Callable[[], bool] = lambda: True) -> str:
+    def run(
+        self, should_go_on: Callable[[], bool] = lambda: True, tell: Callable[[str], None] = _log.info
+    ) -> str:
         self._start = time.monotonic() + self._delay_ms / 1000
         deadline = self._start + self._timeout_s
         self._capture(self._addresses)
@@ -75,7 +77,7 @@ class Tracer:
             missing = self._missing("unreachable", "busy", "idle")
             if not missing or time.monotonic() >= deadline:
                 break
-            _log.info("No profile yet: %s", "; ".join(self._described()))
+            tell(f"No profile yet: {'; '.join(self._described())}")
             if not _sleep_until(min(time.monotonic() + self._interval_s, deadline), should_go_on):
                 break
             self._retry(missing)
@@ -84,15 +86,15 @@ class Tracer:
         return self._run.location
 
     def _missing(self, *reasons: str) -> list[Address]:
-        return [address for address, failure in self._failures.items() if failure.reason in reasons]
+        return [address for address, (reason, _) in self._failures.items() if reason in reasons]
 
     def _capture(self, addresses: list[Address]) -> None:
         delay_ms = max(0, round((self._start - time.monotonic()) * 1000))
         others = {address: failure for address, failure in self._failures.items() if address not in addresses}
-        self._failures = others | Attempt(addresses, self._request, delay_ms, self._save).run()
+        self._failures = others | attempt.capture(addresses, self._request, delay_ms, self._save)
 
     def _retry(self, missing: list[Address]) -> None:
-        """Hosts that have answered are left alone until another does. Then all start together again."""
+        """Tries the missing hosts. If one answers, all that have answered are captured again, together."""
         self._capture(missing)
         answered = {address for address in self._addresses if address not in self._failures}
         if answered & set(missing) and answered - set(missing):
@@ -106,9 +108,7 @@ class Tracer:
     def _described(self) -> list[str]:
         from ..report.text import printable
 
-        failures = [
-            (address, self._failures[address]) for address in self._addresses if address in self._failures
-        ]
+        failures = sorted(self._failures.items(), key=lambda item: self._addresses.index(item[0]))
         return [f"{address} {reason}: {printable(detail)}" for address, (reason, detail) in failures]
 
     def _error(self) -> TraceError:
@@ -116,13 +116,12 @@ class Tracer:
         lines += [f"  {line}" for line in self._described()]
         folder = self._run.location if self._run else None
         error = TraceError("\n".join([*lines, f"What was captured is in {folder}"] if folder else lines))
-        error.failures = {str(address): failure.reason for address, failure in self._failures.items()}
+        error.failures = {str(address): reason for address, (reason, _) in self._failures.items()}
         error.folder = folder
         return error
 
 
 def trace(*args: Any, **kwargs: Any) -> str:
-    """Takes the arguments of ``Tracer``, and returns the run's folder."""
     return Tracer(*args, **kwargs).run()
 
 
@@ -136,7 +135,7 @@ def trace_detached(*args: Any, **kwargs: Any) -> Future[str]:
             # A script that has ended waits for the capture in progress, but for no retry.
             future.set_result(tracer.run(should_go_on=threading.main_thread().is_alive))
         except Exception as error:
-            _log.warning("trace_detached failed. %s", error)  # a ported script never reads the handle
+            _log.warning("trace_detached failed. %s", error)  # torch_xla's scripts never read the future
             future.set_exception(error)
 
     threading.Thread(target=work, name="torch_ext profiler client", daemon=False).start()

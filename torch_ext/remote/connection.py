@@ -97,7 +97,7 @@ class Connection:
         """Waits wherever the peer has no room for more."""
         room = 0
         with self._changed:
-            for rest in map(memoryview, [prefix(sum(map(len, chunks))), *chunks]):
+            for rest in [memoryview(prefix(sum(map(len, chunks)))), *(memoryview(each) for each in chunks)]:
                 while rest:
                     if room == 0:
                         self._flush()

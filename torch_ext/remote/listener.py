@@ -1,6 +1,5 @@
 """The server's threads: one sleeps until a client comes, and each connection and each call has its own."""
 
-import contextlib
 import errno
 import logging
 import os
@@ -21,6 +20,7 @@ MAX_CONNECTIONS = 32
 _MAX_CALLS = 8  # on one connection
 _READ_BYTES = 2**14  # few enough that h2 is soon done with any of them
 _HEADERS = {":status": "200", "content-type": "application/grpc"}
+_log = logging.getLogger(__package__)
 
 
 class Listener:
@@ -55,7 +55,7 @@ class Listener:
                 peer = Connection(self._socket.accept(SILENCE_S), False, protocol.MAX_REQUEST_BYTES)
             except OSError as error:
                 if error.errno == errno.EBADF and self.is_running:
-                    logging.getLogger(__package__).warning("The job has closed the profiler server's socket.")
+                    _log.warning("The job has closed the profiler server's socket.")
                     return self.stop()
                 time.sleep(0.05)  # with no descriptor free, a waiting client would make this loop spin
                 continue
@@ -71,8 +71,7 @@ class Listener:
                 peer.close()
 
     def _serve(self, peer: Connection) -> None:
-        # h2 and hpack raise more than their own errors for bytes that are not HTTP/2.
-        with contextlib.suppress(Exception), contextlib.closing(peer):
+        try:
             peer.http.update_settings({SettingCodes.MAX_CONCURRENT_STREAMS: _MAX_CALLS})
             peer.receive(b"")  # sends the server's greeting
             while self.is_running and (
@@ -89,6 +88,9 @@ class Listener:
                         answer(peer, message, _refuse)
                     else:
                         _thread(answer, peer, message, self._service.call).start()
+        except Exception:  # h2 and hpack raise more than their own errors for bytes that are not HTTP/2
+            _log.debug("The profiler server dropped a connection.", exc_info=True)
+        peer.close()
         del self._peers[peer]
 
 
