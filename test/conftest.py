@@ -1,4 +1,8 @@
-"""One process runs the whole suite with an mps device on: Metal on a Mac, the emulator elsewhere."""
+"""Tests run with no emulator, as most jobs do, unless they ask for an mps device.
+
+They ask by the marker ``mps`` or ``emulator``, or by a parameter "mps". The emulator cannot be switched off,
+so those run last.
+"""
 
 import os
 import subprocess
@@ -23,11 +27,25 @@ os.environ["PYTHONWARNINGS"] = f"error:{BUG}"
 
 def pytest_sessionstart():
     torch.set_num_threads(1)
-    torch_ext.mps.emulate()
     _native.load("recorder")  # so that no test's subprocess has to compile it
 
 
+def needs_mps(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    is_marked = item.get_closest_marker("mps") or item.get_closest_marker("emulator")
+    return bool(is_marked) or any(type(value) is str and value == "mps" for value in parameters)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=needs_mps)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if needs_mps(item):
+        torch_ext.mps.emulate()
+    else:
+        assert not torch_ext.mps.is_emulated(), "an earlier test started the emulator, and is not marked mps"
     if item.get_closest_marker("emulator") and not torch_ext.mps.is_emulated():
         pytest.skip("Metal works here, so the emulator stays off")
 

@@ -178,6 +178,7 @@ HOSTILE_NAMES = [
 ]
 
 
+@pytest.mark.mps
 def test_any_name_stays_text_in_perfetto_the_terminal_and_the_notebook(tmp_path):
     step, _ = trainer("mps")
     with torch_ext.mps.profiler.profile("interval,event", **ALL_OPTIONS) as prof:

@@ -233,6 +233,7 @@ def test_wrong_inputs_are_named(portable, inputs, message):
         edge.profile_program(portable.pte, inputs)
 
 
+@pytest.mark.mps
 def test_inputs_may_be_strided_or_on_a_device(portable):
     for tensor in (torch.ones(4, 3, requires_grad=True).t(), torch.ones(3, 4, device="mps")):
         assert len(rows(edge.profile_program(portable.pte, tensor, runs=1))) == 6

@@ -12,6 +12,8 @@ from support import ALL_OPTIONS, assert_well_nested, constructed, trainer
 
 import torch_ext
 
+pytestmark = pytest.mark.mps
+
 
 @pytest.fixture(scope="module")
 def prof():

@@ -43,6 +43,7 @@ def test_cpu_fallback(run_python):
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero])
+@pytest.mark.mps
 def test_synchronizing_in_a_loop(read):
     def work(_, planted):
         total = torch.zeros(1, device="mps")
@@ -54,6 +55,7 @@ def test_synchronizing_in_a_loop(read):
     assert "20 times" in assert_planted_only("device_sync", work).message
 
 
+@pytest.mark.mps
 def test_repeated_copies():
     def work(prof, planted):
         nn.Sequential(*(nn.Linear(2, 2) for _ in range(30))).to("mps")
@@ -65,6 +67,7 @@ def test_repeated_copies():
     assert_planted_only("repeated_copies", work)
 
 
+@pytest.mark.mps
 def test_changing_shapes():
     layer = nn.Linear(4, 4).to("mps")
 
@@ -84,6 +87,7 @@ def with_many_lengths(op):
 
 
 @pytest.mark.parametrize("op", [torch.flatten, lambda x: x.transpose(0, 1), lambda x: torch.cat([x, x]), abs])
+@pytest.mark.mps
 def test_changing_shapes_cost_nothing_in_ops_that_have_no_graph(op):
     assert with_many_lengths(op) == []
 
@@ -91,11 +95,13 @@ def test_changing_shapes_cost_nothing_in_ops_that_have_no_graph(op):
 @pytest.mark.parametrize(
     ("op", "name"), [(lambda x: x @ x, "aten::matmul"), (lambda x: torch.conv1d(x, x[:1]), "aten::conv1d")]
 )
+@pytest.mark.mps
 def test_changing_shapes_name_the_op_around_the_one_with_the_graph(op, name):
     (finding,) = with_many_lengths(op)
     assert finding.message.startswith(f"{name} ran with 24 different shapes")
 
 
+@pytest.mark.mps
 def test_changing_shapes_follow_the_installed_release():
     assert bool(with_many_lengths(lambda x: x.softmax(0))) == (torch.__version__ < "2.15.0a0")
 

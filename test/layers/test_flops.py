@@ -63,6 +63,7 @@ def test_a_grouped_convolutions_gradients_each_cost_a_forward():
     assert counted(training(convolve, shapes)) == 3 * by_torch(lambda: convolve(*map(torch.ones, shapes)))
 
 
+@pytest.mark.mps
 def test_attention():
     shape = (1, 12, 64, 64)
     attend = functional.scaled_dot_product_attention

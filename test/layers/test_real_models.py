@@ -15,6 +15,7 @@ def prompt():
     ).input_ids
 
 
+@pytest.mark.mps
 def test_distilgpt2_generates_the_same_tokens_on_mps_under_the_profiler(prompt):
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT)
     settings = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}

@@ -14,6 +14,8 @@ from torch_ext import _native
 from torch_ext._torch import releases
 from torch_ext.mps import profiler
 
+pytestmark = pytest.mark.mps
+
 
 @pytest.fixture
 def tracer(monkeypatch):

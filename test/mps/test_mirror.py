@@ -5,6 +5,8 @@ import torch
 
 import torch_ext
 
+pytestmark = pytest.mark.mps
+
 PAIRS = [(torch_ext.mps, torch.mps), (torch_ext.mps.profiler, torch.mps.profiler)]
 
 

@@ -12,6 +12,8 @@ import torch_ext
 from torch_ext import _native
 from torch_ext.mps import profiler
 
+pytestmark = pytest.mark.mps
+
 
 def convolve():
     layer = nn.ConvTranspose2d(128, 64, 3, stride=2, padding=1, output_padding=1).to("mps")

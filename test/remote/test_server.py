@@ -94,6 +94,7 @@ def test_host_levels(server, tmp_path):
 
 
 @pytest.mark.parametrize("host_level", [1, 2])
+@pytest.mark.mps
 def test_device_levels(server, tmp_path, host_level):
     with training("mps"):
         off, on = (xp.trace(address(server), tmp_path, 200, 3, host_level, level) for level in (0, 1))

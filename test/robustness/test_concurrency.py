@@ -22,6 +22,7 @@ def test_start_and_stop_cycles_beside_training_threads():
 
 
 @pytest.mark.parametrize("device", ["cpu", "mps"])
+@pytest.mark.mps
 def test_results_are_bit_identical(device):
     def train():
         torch.manual_seed(1)

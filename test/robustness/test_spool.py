@@ -51,6 +51,7 @@ def test_a_dead_process_leaves_its_events(run_python, tmp_path, death, number):
     assert_well_nested(prof)
 
 
+@pytest.mark.mps
 def test_a_spool_reads_as_its_profile_and_needs_no_torch(run_python, tmp_path):
     step, _ = trainer("mps")
     with torch_ext.mps.profiler.profile(spool=tmp_path / "s", **ALL_OPTIONS) as prof:

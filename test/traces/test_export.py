@@ -84,6 +84,7 @@ def training():
 
 
 @pytest.mark.parametrize("by", ["op", "module", "shape", "line", "step", "memory", "device"])
+@pytest.mark.mps
 def test_a_real_capture_reads_back_to_the_same_totals(training, tmp_path, by):
     training.export_chrome_trace(tmp_path / "trace.json")
     assert (
@@ -93,6 +94,7 @@ def test_a_real_capture_reads_back_to_the_same_totals(training, tmp_path, by):
     )
 
 
+@pytest.mark.mps
 def test_holistic_trace_analysis_loads_it(training, tmp_path):
     training.export_chrome_trace(tmp_path / "trace.json")
     trace = TraceAnalysis(trace_dir=str(tmp_path), include_last_profiler_step=True).t
@@ -104,6 +106,7 @@ def test_holistic_trace_analysis_loads_it(training, tmp_path):
     assert trace.get_iterations(0) == [0, 1, 2]
 
 
+@pytest.mark.mps
 def test_perfetto_loads_a_real_capture(training, tmp_path):
     training.export_chrome_trace(tmp_path / "trace.json.gz")
     with Perfetto(tmp_path / "trace.json.gz") as trace:

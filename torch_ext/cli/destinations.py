@@ -19,7 +19,9 @@ class Destinations:
         self.output = self._choose_output(arguments.output, name)
         self.format = format_by_ending(self.output) or "parquet"
         if (needs := FORMATS[self.format].needs) and not getattr(arguments, needs):
-            raise ValueError(as_flags(f"{arguments.output} would hold {self.format}, which need {needs}=True"))
+            raise ValueError(
+                as_flags(f"{arguments.output} would hold {self.format}, which need {needs}=True")
+            )
         # An older spool may be all that is left of its run.
         self.beside = _unused(self.output.removesuffix(".parquet"), ".spool")
         spool = self._of_this_rank(arguments.spool) if arguments.spool else self.beside
