@@ -4,17 +4,12 @@
 
 #include "probes/probes.h"
 #include "probes/python.h"
+#include "probes/temporary_folder.h"
 
 namespace py = pybind11;
 
 namespace torch_ext {
 namespace {
-
-void remove_probes() {
-  remove_op_probe();
-  remove_memory_probe();
-  remove_module_probe();
-}
 
 // False if CPU memory was asked for and cannot be seen.
 bool start(const Probes& probes, const Limits& limits, std::string_view description) {
@@ -24,12 +19,14 @@ bool start(const Probes& probes, const Limits& limits, std::string_view descript
   return !probes.memory || install_memory_probe();
 }
 
-std::unique_ptr<Mapping> stop() {
+// The memory is not returned, since an exception from a signal handler would drop it on its way to a
+// variable.
+void stop(py::list kept) {
   note_device_memory();
   // The GIL is kept: no Writer waits for it, and letting go would add other threads' time to the capture.
-  auto memory = stop_capture();
-  remove_probes();
-  return memory;
+  if (auto memory = stop_capture()) kept.append(py::cast(std::move(memory)));
+  remove_op_probe();
+  remove_memory_probe();
 }
 
 // Tokens of C++ spans are addresses of other live objects, so none equals this.
@@ -60,9 +57,17 @@ void mark_step(uint32_t number) {
   writer.log().instant({.start = now, .end = now, .tag = kStepMark, .number = number});
 }
 
-uint64_t ticks() {
-  Writer writer;
-  return writer ? writer.log().now() : clock::ticks();
+// An object that adds the clock's reading to `readings` when it is freed. A __del__ written in Python would
+// swallow any exception that a signal handler raised inside it.
+py::capsule time_of_freeing(py::list readings) {
+  return py::capsule(
+      static_cast<const void*>(readings.release().ptr()), +[](void* list) {
+        const uint64_t now = [] {
+          Writer writer;
+          return writer ? writer.log().now() : clock::ticks();
+        }();
+        py::reinterpret_steal<py::list>(static_cast<PyObject*>(list)).append(now);
+      });
 }
 
 PyTypeObject* as_type(const py::type& type) {
@@ -87,6 +92,10 @@ PYBIND11_MODULE(_recorder, module) {
         const size_t size = reinterpret_cast<Header*>(memory.data())->chunks * kChunkBytes;
         return py::buffer_info(reinterpret_cast<const uint8_t*>(memory.data()), size);
       });
+  py::class_<TemporaryFolder>(module, "TemporaryFolder", py::module_local())
+      .def(py::init<std::string>())
+      .def("path", [](const TemporaryFolder& folder) { return py::bytes(folder.path); })
+      .def("remove", &TemporaryFolder::remove);
   module.def(
       "start",
       [](bool ops, bool shapes, bool stacks, bool memory, bool device, bool device_shapes, bool wait,
@@ -104,17 +113,23 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("note_exception", [](py::handle exception) { note_exception(exception.ptr()); });
   module.def("device_error", [] { return py::bytes(device_error()); });
   module.def("raise_device_error", raise_device_error);
+  module.def("lacks_spare_key", lacks_spare_key);
   module.def("skipped_waits", skipped_waits);
   module.def("use_queue_calls",
              [](const py::capsule& calls) { use_queue_calls(calls.get_pointer<QueueCalls>()); });
-  module.def("watch_modules", [](const py::type& base, const py::dict& known, const py::function& resolve) {
-    install_module_probe(as_type(base), known.ptr(), resolve.ptr());
+  module.def("watch_modules", [](py::type base, py::function call, py::dict known, py::function resolve) {
+    if (!install_module_probe(as_type(base), call.ptr(), known.ptr(), resolve.ptr()))
+      throw py::error_already_set();
   });
-  module.def("watch_module_class", [](const py::type& type) { watch_module_class(as_type(type)); });
+  module.def("watch_module_class", [](const py::type& type) {
+    if (!watch_module_classes(as_type(type))) throw py::error_already_set();
+  });
+  module.def("unwatch_modules", remove_module_probe);
   static PyMethodDef plain[] = {{"nest_spans", nest_spans, METH_VARARGS, nullptr}, {}};
   if (PyModule_AddFunctions(module.ptr(), plain) < 0) throw py::error_already_set();
   module.def("self_of", self_of_frame);
-  module.def("ticks", ticks);
+  module.def("can_read_frames", can_read_frames);
+  module.def("time_of_freeing", time_of_freeing);
   module.def("clock_source", clock::source);
   module.def("use_fake_clock", clock::use_fake, "step_ns"_a, "tick_ns"_a = 1);
 }

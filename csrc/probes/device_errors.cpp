@@ -8,13 +8,15 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "probes/probes.h"
+#include "torch_releases/differences.h"
 
 namespace torch_ext {
 namespace {
 
-constexpr c10::DispatchKey kSpareKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKey kSpareKey = releases::spare_key<c10::DispatchKey>();
 
 std::atomic<std::exception_ptr*> kept{nullptr};
+std::atomic<bool> key_was_refused{false};
 
 void raise_in_place_of_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   c10::impl::tls_set_dispatch_key_included(kSpareKey, false);
@@ -22,8 +24,10 @@ void raise_in_place_of_op(const c10::OperatorHandle& op, c10::DispatchKeySet key
   op.redispatchBoxed(keys.remove(kSpareKey), stack);  // another thread has had the error
 }
 
-// False if something else uses the key. The error then waits for a synchronization or the stop.
+// False if torch has no such key, or something else uses it. The error then waits for a synchronization or
+// the stop.
 bool take_spare_key() {
+  if (kSpareKey == c10::DispatchKey::Undefined) return false;
   try {
     new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
         kSpareKey, c10::KernelFunction::makeFromBoxedFunction<&raise_in_place_of_op>(), "torch_ext"));
@@ -45,6 +49,11 @@ void raise_device_error_at_next_op() {
   if (!kept.load(std::memory_order_relaxed)) return;
   static const bool has_key = take_spare_key();
   if (has_key) c10::impl::tls_set_dispatch_key_included(kSpareKey, true);
+  key_was_refused = !has_key;
+}
+
+bool lacks_spare_key() {
+  return key_was_refused;
 }
 
 void raise_device_error() {

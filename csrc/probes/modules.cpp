@@ -1,7 +1,9 @@
-// Sees each call of an nn.Module by standing in its class's C-level call slot during a capture.
+// Sees each call of an nn.Module. During a capture, every function that serves as a module's __call__ is
+// entered through call_module, by way of the function's C-level entry point (its "vectorcall").
 //
-// Global module hooks make torch.compile warn, and a patched __call__ trips its guards. The slot is invisible
-// to Python, adds no frame to a traceback, and sees a call end even when it raises.
+// Global module hooks make torch.compile warn, and a patched __call__ trips its guards. The class's call slot
+// is reset whenever torch.fx assigns __call__, and `module.__call__(x)` goes around it. The entry point is
+// invisible to Python, adds no frame to a traceback, and sees a call end even when it raises.
 
 #include "probes/python.h"
 
@@ -16,22 +18,53 @@ namespace torch_ext {
 namespace {
 
 // The GIL guards these.
-ternaryfunc python_call =
-    nullptr;  // the one function that looks up __call__, for any class written in Python
+vectorcallfunc python_entry = nullptr;  // the one that all functions written in Python have
+std::vector<PyObject*> watched;         // the functions, each with a reference of ours
 PyTypeObject* module_class = nullptr;
 PyObject* known = nullptr;
 PyObject* resolve = nullptr;
 
-// A new reference, or null: with an exception set only if it is the host's, such as KeyboardInterrupt.
+// The innermost module that this thread is in, and the function by which it was entered.
+thread_local struct Call {
+  PyObject *module, *function;
+} current{};
+
+// Empty unless it is plain text, since str() of anything else could run the job's code.
+std::string_view message_of(PyObject* exception) {
+  PyObject* message = exception;
+  if (exception && PyExceptionInstance_Check(exception)) {
+    PyObject* args = reinterpret_cast<PyBaseExceptionObject*>(exception)->args;
+    message = args && PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : nullptr;
+  }
+  const char* text = message && PyUnicode_Check(message) ? PyUnicode_AsUTF8(message) : "";
+  if (!text) PyErr_Clear();
+  return text ? text : "";
+}
+
+// Calls `look` with the exception that is being raised, which stays raised.
+template <typename Look>
+void look_at_exception(Look look) {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  look(value);
+  PyErr_Restore(type, value, traceback);
+}
+
+// A new reference, or null: with an exception set only if it is the job's, such as KeyboardInterrupt.
 PyObject* entry_of(PyObject* module) {
   PyObject* key = PyLong_FromVoidPtr(module);
   PyObject* entry = key ? Py_XNewRef(PyDict_GetItemWithError(known, key)) : nullptr;
   Py_XDECREF(key);
-  if (entry || PyErr_Occurred()) return entry;
+  if (entry || PyErr_Occurred() || !PyObject_TypeCheck(module, module_class)) return entry;
   PyObject* function = Py_NewRef(resolve);  // another thread may stop the capture meanwhile
   entry = PyObject_CallOneArg(function, module);
   Py_DECREF(function);
-  if (!entry && PyErr_ExceptionMatches(PyExc_RecursionError)) PyErr_Clear();
+  if (!entry && PyErr_ExceptionMatches(PyExc_RecursionError)) {
+    bool is_ours = false;  // our frames overflowed a stack that has room for the job's
+    look_at_exception(
+        [&](PyObject* error) { is_ours = message_of(error).starts_with("maximum recursion depth"); });
+    if (is_ours) PyErr_Clear();
+  }
   if (entry && !PyTuple_Check(entry)) Py_CLEAR(entry);
   return entry;
 }
@@ -65,74 +98,81 @@ class ModuleSpan {
   NameId outer_ = kNoName;
 };
 
-void note_pending_exception() {
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  if (value) note_exception(value);
-  PyErr_Restore(type, value, traceback);
-}
-
-PyObject* call_module(PyObject* module, PyObject* args, PyObject* kwargs) {
-  PyObject* entry = known ? entry_of(module) : nullptr;
-  if (!entry) return PyErr_Occurred() ? nullptr : python_call(module, args, kwargs);
+PyObject* call_module(PyObject* function, PyObject* const* args, size_t count, PyObject* keywords) {
+  PyObject* module = known && PyVectorcall_NARGS(count) ? args[0] : nullptr;
+  Call& call = current;
+  // A subclass's __call__ that goes on to super().__call__ is still the same call.
+  const bool is_new = module && (module != call.module || function == call.function);
+  PyObject* entry = is_new ? entry_of(module) : nullptr;
+  if (!entry) return PyErr_Occurred() ? nullptr : python_entry(function, args, count, keywords);
   Py_ssize_t size = 0;
   const char* path = PyUnicode_AsUTF8AndSize(PyTuple_GET_ITEM(entry, 0), &size);
   PyObject* result = nullptr;
   if (path) {
     const ModuleSpan span({path, static_cast<size_t>(size)}, PyTuple_GET_ITEM(entry, 1) == Py_True);
-    result = python_call(module, args, kwargs);
-    if (!result) note_pending_exception();
+    const Call outer = std::exchange(call, {module, function});
+    result = python_entry(function, args, count, keywords);
+    call = outer;
+    if (!result) look_at_exception(note_exception);
   }
   Py_DECREF(entry);
   return result;
 }
 
-void replace_slot(PyTypeObject* type, ternaryfunc from, ternaryfunc to) {
-  if (type->tp_call == from) type->tp_call = to;
-  static PyObject* const subclasses_of =
-      PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyType_Type), "__subclasses__");
-  PyObject* subclasses = PyObject_CallOneArg(subclasses_of, reinterpret_cast<PyObject*>(type));
-  if (!subclasses) return PyErr_Clear();
-  for (Py_ssize_t place = 0; place < PyList_GET_SIZE(subclasses); ++place) {
-    replace_slot(reinterpret_cast<PyTypeObject*>(PyList_GET_ITEM(subclasses, place)), from, to);
-  }
-  Py_DECREF(subclasses);
+// False if it is no Python function, or its entry point is not `from`.
+bool replace_entry(PyObject* object, vectorcallfunc from, vectorcallfunc to) {
+  auto* function = reinterpret_cast<PyFunctionObject*>(object);
+  if (!object || !PyFunction_Check(object) || function->vectorcall != from) return false;
+#if PY_VERSION_HEX >= 0x030C0000
+  PyFunction_SetVectorcall(function, to);
+#else
+  function->vectorcall = to;
+#endif
+  return true;
+}
+
+void watch(PyObject* function) {
+  if (known && replace_entry(function, python_entry, call_module)) watched.push_back(Py_NewRef(function));
 }
 
 }  // namespace
 
-void install_module_probe(PyTypeObject* base, PyObject* known_modules, PyObject* resolve_module) {
-  if (!python_call) python_call = base->tp_call;
-  module_class = base;
-  Py_XSETREF(resolve, Py_NewRef(resolve_module));
-  Py_XSETREF(known, Py_NewRef(known_modules));
-  replace_slot(base, python_call, call_module);
+bool watch_module_classes(PyTypeObject* type) {
+  static PyObject* const name = PyUnicode_InternFromString("__call__");
+  static PyObject* const subclasses_of =
+      PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyType_Type), "__subclasses__");
+  watch(_PyType_Lookup(type, name));
+  PyObject* subclasses = PyObject_CallOneArg(subclasses_of, reinterpret_cast<PyObject*>(type));
+  bool succeeded = subclasses;
+  for (Py_ssize_t place = 0; succeeded && place < PyList_GET_SIZE(subclasses); ++place) {
+    succeeded = watch_module_classes(reinterpret_cast<PyTypeObject*>(PyList_GET_ITEM(subclasses, place)));
+  }
+  Py_XDECREF(subclasses);
+  return succeeded;
 }
 
-void watch_module_class(PyTypeObject* type) {
-  if (known && type->tp_call == python_call) type->tp_call = call_module;
+bool install_module_probe(PyTypeObject* base, PyObject* call, PyObject* known_modules, PyObject* resolver) {
+  if (!python_entry && PyFunction_Check(call)) python_entry = PyVectorcall_Function(call);
+  module_class = base;
+  Py_XSETREF(resolve, Py_NewRef(resolver));
+  Py_XSETREF(known, Py_NewRef(known_modules));
+  watch(call);
+  return watch_module_classes(base);
 }
 
 void remove_module_probe() {
-  if (!known) return;
-  replace_slot(module_class, call_module, python_call);
   Py_CLEAR(known);
   Py_CLEAR(resolve);
+  for (PyObject* function : std::exchange(watched, {})) {
+    replace_entry(function, call_module, python_entry);
+    Py_DECREF(function);
+  }
 }
 
 void note_exception(PyObject* exception) {
-  // Only plain text is looked at: str() of anything else could run the host's code.
-  PyObject* message = exception;
-  if (PyExceptionInstance_Check(exception)) {
-    PyObject* args = reinterpret_cast<PyBaseExceptionObject*>(exception)->args;
-    message = args && PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : nullptr;
-  }
-  if (!message || !PyUnicode_Check(message)) return;
-  const char* text = PyUnicode_AsUTF8(message);
-  if (!text) return PyErr_Clear();
   // The second is for one buffer that is larger than any the device can make.
   for (const char* phrase : {"MPS backend out of memory", "Invalid buffer size"}) {
-    if (std::string_view(text).starts_with(phrase)) confirm_out_of_memory();
+    if (message_of(exception).starts_with(phrase)) confirm_out_of_memory();
   }
 }
 

@@ -43,6 +43,7 @@ void confirm_out_of_memory();
 void keep_device_error(std::exception_ptr error);
 void raise_device_error_at_next_op();  // of this thread
 void raise_device_error();
+bool lacks_spare_key();  // so that an error could not be raised at the next op
 
 // stacks.cpp
 NameId python_stack(NameTable& names);

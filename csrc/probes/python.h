@@ -7,15 +7,18 @@
 namespace torch_ext {
 
 // modules.cpp. `known` maps id(module) to a tuple that starts with its path and whether it is TorchScript.
-// `resolve(module)` is called for a module that is not in it.
-void install_module_probe(PyTypeObject* base, PyObject* known, PyObject* resolve);
-void watch_module_class(PyTypeObject* type);
+// `resolve(module)` is called for a module that is not in it. `call` is the base class's own __call__.
+// These two return false with an exception set.
+bool install_module_probe(PyTypeObject* base, PyObject* call, PyObject* known, PyObject* resolve);
+bool watch_module_classes(PyTypeObject* type);  // and its subclasses
 void remove_module_probe();
 // Looks at an exception on its way out, for an mps op that ran out of memory.
 void note_exception(PyObject* exception);
 
 // stacks.cpp. A new reference or null. Unlike f_locals, it leaves no copy of the frame's variables behind.
 PyObject* self_of(PyFrameObject* frame);
+// Whether our reading of this thread's frames agrees with Python's public functions.
+bool can_read_frames();
 
 // nesting.cpp. Takes the track, start and duration of rows in order of start, and fills each track's last
 // row, each row's parent and its self time. False if two spans of a track overlap in part.

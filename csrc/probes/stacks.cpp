@@ -131,6 +131,21 @@ NameId python_stack(NameTable& names) {
   return depth ? names.intern(hash, Priority::kLow, [thread] { return stack_text(thread); }) : kNoName;
 }
 
+bool can_read_frames() {
+  PyFrameObject* expected = PyThreadState_GetFrame(PyThreadState_Get());
+  bool agrees = true;
+  walk(PyThreadState_Get(), [&](PyCodeObject* code, int offset) {
+    if (!expected) return agrees = false;
+    PyCodeObject* expected_code = PyFrame_GetCode(expected);
+    agrees = code == expected_code && PyCode_Addr2Line(code, offset) == PyFrame_GetLineNumber(expected);
+    Py_DECREF(expected_code);
+    Py_SETREF(expected, PyFrame_GetBack(expected));
+    return agrees;
+  });
+  Py_XDECREF(expected);
+  return agrees && !expected;
+}
+
 PyObject* self_of(PyFrameObject* frame) {
 #if PY_VERSION_HEX >= 0x030C0000
   PyObject* self = PyFrame_GetVarString(frame, "self");

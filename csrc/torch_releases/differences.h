@@ -72,6 +72,14 @@ bool asks_for_timing(EventFlag flag) {
   }
 }
 
+// A dispatch key that torch keeps for its own tests, or Undefined if it has none.
+template <class DispatchKey>
+constexpr DispatchKey spare_key() {
+  if constexpr (requires { DispatchKey::TESTING_ONLY_GenericMode; })
+    return DispatchKey::TESTING_ONLY_GenericMode;
+  return DispatchKey::Undefined;
+}
+
 // What Kineto recorded of an op's arguments: tensors and scalars, and apart from those, lists of numbers.
 template <class Op>
 const auto& recorded_inputs(const Op& op) {

@@ -82,6 +82,39 @@ def test_modules_called_from_a_frame_that_the_compiler_gave_up_on():
     assert values(prof, "module", name="aten::tanh") == ["Sequential.1"] * 2
 
 
+TRACERS = {
+    "fx": torch.fx.symbolic_trace,
+    "export": lambda model: torch.export.export(model, (X,)),
+    "compile": lambda model: torch.compile(model, backend="aot_eager")(X),
+}
+
+
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_modules_are_still_seen_after_tracing(trace):
+    model, traced = Net(), torch.nn.Sequential(torch.nn.Softplus())
+    for _ in range(2):  # the second capture starts after a tracing, too
+        with torch_ext.profile() as prof:
+            model(X)
+            trace(traced)
+            model(X)
+        assert values(prof, "module", name="aten::tanh") == ["Net.blocks.0.1", "Net.blocks.1.1"] * 2
+
+
+def test_a_capture_that_starts_while_fx_traces():
+    prof, model = torch_ext.profile(), Net()
+    torch.fx.symbolic_trace(lambda x: prof.start() and x)
+    model(X)
+    prof.stop()
+    assert values(prof, "module", name="aten::sin") == ["Net"]
+
+
+def test_a_graph_module_counts_once():
+    model = torch.fx.symbolic_trace(Net())
+    with torch_ext.profile() as prof:
+        model(X)
+    assert values(prof, "name", kind="module")[:2] == ["Net", "Net.stem"]
+
+
 def test_compilation_shows_when_the_compiler_is_first_imported_during_the_capture(run_python):
     run_python("""
         import sys, torch, torch_ext

@@ -1,6 +1,7 @@
 import gc
 import threading
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.jit._trace import trace
 from torch.utils.checkpoint import checkpoint
 
 import torch_ext
-from torch_ext.capture.modules import restore_containers
+from torch_ext.capture import module_names
+from torch_ext.capture.module_names import ScriptedPaths
 from torch_ext.result import recorded_by
 
 LINEARS = ["Net.stem", "Net.blocks.0.0", "Net.blocks.1.0", "Net.head"]
@@ -57,13 +59,8 @@ def test_a_part_called_alone_has_its_path_in_the_model():
 
 
 def test_paths_are_resolved_once(monkeypatch):
-    model, walks, named_modules = Net(), [], nn.Module.named_modules
-
-    def counting(self, *args, **kwargs):
-        walks.append(self)
-        return named_modules(self, *args, **kwargs)
-
-    monkeypatch.setattr(nn.Module, "named_modules", counting)
+    model, walks, children = Net(), [], module_names.children
+    monkeypatch.setattr(module_names, "children", lambda module: walks.append(module) or children(module))
     with torch_ext.profile():
         for _ in range(5):
             model(X)
@@ -84,6 +81,74 @@ def test_classes_and_children_made_during_the_capture():
         "Late.child",
     ]
     assert "__init_subclass__" not in vars(nn.Module)
+
+
+def test_a_child_that_is_made_again_in_each_call_keeps_its_path_beside_a_stray_one():
+    class Remaking(nn.Module):
+        def forward(self, x):
+            self.parts = nn.ModuleList()
+            self.parts.insert(0, nn.Tanh())  # this runs no registration hook
+            return nn.ReLU()(self.parts[0](x))
+
+    model = Remaking()
+    with torch_ext.profile() as prof:
+        model(X), model(X)
+    assert values(prof, "name", kind="module") == ["Remaking", "Remaking.parts.0", "ReLU"] * 2
+
+
+def test_a_root_takes_the_lowest_number_that_no_live_one_has():
+    models = [nn.Tanh() for _ in range(4)]
+    with torch_ext.profile() as prof:
+        [model(X) for model in models]
+        models[2], models[1] = nn.Tanh(), nn.Tanh()
+        [model(X) for model in [*models, nn.Tanh()]]
+    first = ["Tanh", "Tanh#2", "Tanh#3", "Tanh#4"]
+    assert values(prof, "name", kind="module") == [*first, *first, "Tanh#5"]
+
+
+class Calling(nn.Module):
+    def __call__(self, x):
+        return super().__call__(x.cos())
+
+    def forward(self, x):
+        return x.exp()
+
+
+def test_each_way_to_call_a_module_counts_once():
+    model = nn.Sequential(nn.Tanh(), Calling())
+    with torch_ext.profile() as prof:
+        for _ in range(100):  # Python specializes a call that it has seen often
+            model(X), model.__call__(X), nn.Module.__call__(model, X), model.__call__(input=X)
+    assert Counter(values(prof, "name", kind="module")) == dict.fromkeys(
+        ["Sequential", "Sequential.0", "Sequential.1"], 400
+    )
+    assert set(values(prof, "module", name="aten::cos")) == {"Sequential.1"}
+
+
+def test_a_module_that_calls_itself_and_one_that_has_only_a_call_method():
+    with torch_ext.profile() as prof:
+
+        class Loss(nn.Module):
+            def __call__(self, x):
+                return x.sum()
+
+        class Recursive(Calling):
+            def forward(self, x):
+                return self(x[1:]) if len(x) > 2 else x
+
+        Loss()(Recursive()(X))
+    assert values(prof, "name", kind="module") == ["Recursive"] * 3 + ["Loss"]
+
+
+def test_generate_counts_a_call_for_each_token():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16, eos_token_id=None)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    with torch_ext.profile() as prof:
+        model.generate(torch.tensor([[1, 2]]), max_new_tokens=6, do_sample=False, pad_token_id=0)
+    calls = Counter(values(prof, "name", kind="module"))
+    assert calls["GPT2LMHeadModel"] == calls["GPT2LMHeadModel.transformer.h.0"] == 6
 
 
 def test_ddp(tmp_path):
@@ -153,7 +218,10 @@ def test_a_scripted_path_that_fits_two_containers_names_both():
         "Net.up.0.fc",
         "Net.up.1",
     }
-    paths = [restore_containers(path, scripted) for path in ("Net.0.fc", "Net.1", "Net.other", "Eager.0")]
+    paths = [
+        ScriptedPaths(scripted).restore_containers(path)
+        for path in ("Net.0.fc", "Net.1", "Net.other", "Eager.0")
+    ]
     assert paths == ["Net.down|up.0.fc", "Net.up.1", "Net.other", "Eager.0"]
 
 

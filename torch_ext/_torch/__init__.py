@@ -1,1 +1,1 @@
-"""Every difference between torch's releases for the Python code. csrc/torch_releases is its C++ twin."""
+"""Each use of torch's private API, and each difference between its releases. C++ has csrc/torch_releases."""

@@ -4,6 +4,8 @@ import importlib
 import re
 from typing import Any
 
+from .patching import attempt, lasting_problems, require
+
 OLDEST, NEWEST = (2, 13), (2, 16)
 FIRST_WITH_STREAMS = "2.15"
 
@@ -36,17 +38,6 @@ def stream_class() -> type:
     return vars(torch.mps)["Stream"]
 
 
-def synchronize_calls() -> list[tuple[object, str]]:
-    """The owner and the name of each call through which Python waits for the device and gets its errors."""
-    import torch
-
-    calls: list[tuple[object, str]] = [
-        (torch._C, "_mps_deviceSynchronize"),
-        (torch._C, "_accelerator_synchronizeDevice"),
-    ]
-    return [*calls, (stream_class(), "synchronize")] if has_streams() else calls
-
-
 def ops_that_the_tracer_breaks() -> str:
     """Those that go on using a Metal encoder that torch's tracer has ended, as read in the macOS wheels."""
     if installed() < (2, 16):
@@ -56,16 +47,23 @@ def ops_that_the_tracer_breaks() -> str:
 
 def supply_stream_base(base: type) -> None:
     """Puts ``base`` under ``torch.mps.Stream``, where a Linux build has a class that cannot be made."""
+    attempt("The emulated device has no torch.mps.Stream", lasting_problems, _rebuild_streams, base)
+
+
+def _rebuild_streams(base: type) -> None:
     import torch
 
     compiled: Any = torch._C
+    streams = importlib.import_module("torch.mps.streams")
+    earlier: Any = streams.Stream
+    names = ("Stream", "current_stream", "default_stream", "set_stream", "stream")
+    require(compiled._MPSStreamBase in earlier.__mro__, "Stream is built on _MPSStreamBase")
+    require(vars(streams).keys() >= {*names}, f"torch.mps.streams has {', '.join(names)}")
     compiled._MPSStreamBase = base
     compiled._mps_getCurrentStream = lambda: base(stream_id=torch.accelerator.current_stream().stream_id)
     compiled._mps_setStream = torch.accelerator.set_stream
-    streams = importlib.import_module("torch.mps.streams")
-    earlier: Any = streams.Stream
     importlib.reload(streams)  # a class cannot be given a base of another layout, so it is made again
     # For a program that has imported the earlier class by name.
     earlier.__new__ = staticmethod(lambda _, *args, **options: streams.Stream(*args, **options))
-    for name in ("Stream", "current_stream", "default_stream", "set_stream", "stream"):
+    for name in names:
         setattr(torch.mps, name, getattr(streams, name))

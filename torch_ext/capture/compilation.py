@@ -1,22 +1,11 @@
 """Living beside torch.compile: shows its compilations, and keeps our own code out of its sight."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
 
-from torch._C._dynamo import eval_frame
-
+from .._torch import compiler
+from .._torch.compiler import never_compiled as never_compiled
+from .._torch.patching import Undo, attempt
 from .annotations import annotate
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def never_compiled(function: Function) -> Function:
-    """Like ``torch.compiler.disable``, without the second that importing the compiler takes."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 class CompilationSpans:
@@ -26,29 +15,27 @@ class CompilationSpans:
     are cleared by ``torch.compiler.reset()``.
     """
 
-    def __init__(self) -> None:
-        self._handler: Any = None
+    def __init__(self, undo: Undo, problems: list[str]) -> None:
+        self._undo, self._problems = undo, problems
+        self._is_waiting = True
         self.find_spec()
-        if self._handler is None:
+        if self._is_waiting:
+            undo.callback(self._stop_waiting)
             sys.meta_path = [self, *sys.meta_path]  # a new list, as another thread may be walking the old
 
     @never_compiled
     def find_spec(self, *_: object) -> None:
-        """As an import finder it finds nothing. It only gets to look for the compiler at each import."""
-        handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-        if handler is None or self._handler is not None:
-            return
-        original = handler.install_callbacks
+        """Python calls this at each import. It finds no module, and only looks for the compiler."""
+        if self._is_waiting and compiler.can_be_hooked():
+            attempt(
+                "Compilations are not shown",
+                self._problems,
+                compiler.wrap_compilations,
+                self._undo,
+                lambda compile_id: annotate("torch.compile", compile_id=compile_id),
+            )
+            self._is_waiting = False
 
-        @contextlib.contextmanager
-        def install_callbacks(trigger: Any, compile_id: str) -> Iterator[None]:
-            with annotate("torch.compile", compile_id=compile_id), original(trigger, compile_id):
-                yield
-
-        self._handler, handler.install_callbacks = handler, install_callbacks
-
-    def close(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        if self._handler is not None:
-            vars(self._handler).pop("install_callbacks", None)
+    def _stop_waiting(self) -> None:
+        self._is_waiting = False
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]

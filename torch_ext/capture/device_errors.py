@@ -1,12 +1,11 @@
 """Raises a GPU error that one of our waits has consumed. csrc/probes/device_errors.cpp keeps it."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from .. import _native
-from .._torch import releases
+from .._torch import device
+from .._torch.patching import Undo, attempt, lasting_problems
 
 
 def raise_device_error() -> None:
@@ -16,18 +15,8 @@ def raise_device_error() -> None:
 @contextlib.contextmanager
 def raised_by_synchronize() -> Iterator[None]:
     """Within it, the job's own synchronization raises the error, as it would have with no profile on."""
-
-    def checked(synchronize: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(synchronize)
-        def call(*args: Any) -> None:
-            synchronize(*args)
-            raise_device_error()
-
-        return call
-
-    with contextlib.ExitStack() as undo:
-        for owner, name in releases.synchronize_calls():
-            original = getattr(owner, name)
-            undo.callback(setattr, owner, name, original)
-            setattr(owner, name, checked(original))
+    loss = "A GPU error may be raised by the next op, and not by synchronize()"
+    with contextlib.closing(Undo(lasting_problems)) as undo:
+        for owner, name in device.synchronize_calls():
+            attempt(loss, lasting_problems, device.follow_synchronize, undo, owner, name, raise_device_error)
         yield

@@ -7,6 +7,8 @@ import threading
 
 import torch
 
+from .._torch import device
+from .._torch.patching import attempt, lasting_problems
 from ..events.metadata import Metadata
 
 
@@ -29,7 +31,7 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
 
 
 def has_mps() -> bool:
-    return bool(torch._C._has_mps and torch._C._mps_is_available())
+    return bool(attempt("Ops on mps are not told from those on the CPU", lasting_problems, device.has_mps))
 
 
 def emulator_is_on() -> bool:

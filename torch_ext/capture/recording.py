@@ -1,18 +1,19 @@
 """One run of the recorder, from its start to its raw rows."""
 
 import atexit
-import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from .. import _native
-from .._guest import warn_user
+from .._guest import raise_if_the_jobs, warn_user
+from .._torch.patching import Undo, attempt, lasting_problems, require
 from ..events.metadata import Metadata
 from ..formats import spool
 from ..formats.spool.decode import decode
@@ -24,6 +25,8 @@ from .modules import ModulePaths
 from .options import Options
 from .workers import Workers
 
+Result = TypeVar("Result")
+
 _lock = threading.RLock()  # re-entrant, since a signal handler may stop the capture
 _current: "Recording | None" = None
 
@@ -32,37 +35,52 @@ class BusyError(RuntimeError):
     """Another capture is on."""
 
 
+def _locked(function: Callable[..., Result], *args: Any) -> Result:
+    # On one line, so that not even a tracer can raise between the call and the release of the lock.
+    with _lock: return function(*args)  # noqa: E701  # fmt: skip
+
+
 class Recording:
     """Starts at construction. Any thread may start or stop one, and neither waits for a device.
 
     One made with ``on_displaced`` gives way to one made without: it is abandoned, and the function called.
+    The function must be safe to call twice.
+
+    An exception of the job, such as a time-out, can come up at any line. So each change to the process is
+    listed in ``_undo`` before it is made, and each step of a halt is safe to run again.
     """
 
     def __init__(self, options: Options, on_displaced: Callable[[], None] | None = None) -> None:
-        global _current
         self._recorder = _native.load("recorder")
         nesting.compiled_loop = self._recorder.nest_spans
         self._options, self._on_displaced = options, on_displaced
-        self._undo = contextlib.ExitStack()
-        self._modules: ModulePaths | None = None
-        self._workers: Workers | None = None
-        self._memory: Any = None
-        self._process = Metadata()  # as it was at the end
         self.problems: list[str] = []
         self.spool_errno = 0
-        with _lock:
-            if _current is not None:
-                if on_displaced is not None or _current._on_displaced is None:
-                    raise BusyError("Only one profile may be run at a time.")
-                displaced, tell = _current, _current._on_displaced
-                displaced.abandon()
-                tell()
+        self._undo = Undo(self.problems)
+        self._modules: ModulePaths | None = None
+        self._workers: Workers | None = None
+        self._memory: list[Any] = []  # what was recorded, from the halt on
+        self._process = Metadata()  # as it was at the end
+        try:
+            _locked(self._take_turn)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def _take_turn(self) -> None:
+        global _current
+        if (other := _current) is not None:
+            if self._on_displaced is not None or other._on_displaced is None:
+                raise BusyError("Only one profile may be run at a time.")
             try:
-                _current = self
-                self._start()
+                other.abandon()
+                other._on_displaced()
             except BaseException:
-                self.abandon()
+                if not other.is_on:
+                    other._on_displaced()
                 raise
+        _current = self
+        self._start()
 
     def _start(self) -> None:
         options = self._options
@@ -81,18 +99,21 @@ class Recording:
         if options.wait_until_completed and identity.emulator_is_on():
             self._recorder.use_queue_calls(_native.load("emulator").queue_calls())
         descriptor = self._open_spool(metadata)
+        recorder, undo, problems = self._recorder, self._undo, self.problems
         if options.with_ops:
-            self._undo.callback(CompilationSpans().close)
+            CompilationSpans(undo, problems)
         if options.with_workers:
-            self._workers = Workers(options)
-            self._undo.callback(self._workers.unhook)
+            loss = "DataLoader workers are not recorded"
+            self._workers = attempt(loss, problems, Workers, recorder, undo, options, Recording)
         if options.with_modules:
-            self._modules = ModulePaths(self._recorder)
-            self._undo.callback(self._modules.close)
-        sees_memory = self._recorder.start(
+            self._modules = attempt(
+                "Modules are not recorded", problems, ModulePaths, recorder, undo, problems
+            )
+        stacks = options.with_stack and attempt("Stacks are not recorded", problems, _verify_frames, recorder)
+        sees_memory = recorder.start(
             ops=bool(options.with_ops),
             shapes=options.needs_shapes,
-            stacks=bool(options.with_stack),
+            stacks=bool(stacks),
             memory=bool(options.profile_memory),
             device=bool(on_device),
             device_shapes=bool(options.mps_mode),
@@ -117,6 +138,7 @@ class Recording:
                 path = path.with_name(f"{path.stem}.rank{metadata.rank}{path.suffix}")
             return spool.create_spool(path, until=self._undo)
         except (OSError, ValueError) as error:
+            raise_if_the_jobs(error)
             cause = getattr(error, "strerror", None) or error
             self.problems.append(f"Cannot spool to {path} ({cause}). The capture goes on in memory only.")
             warn_user(self.problems[-1])
@@ -135,41 +157,58 @@ class Recording:
 
     def halt(self) -> None:
         """Stops recording. What was recorded is kept for :meth:`stop`."""
+        try:
+            _locked(self._halt)
+        except BaseException:
+            _locked(self._halt)  # the job may never call again, so its exception waits until this is done
+            raise
+
+    def _halt(self) -> None:
         global _current
-        with _lock:
-            if self.is_on:
-                annotations.active.recorder = None
-                self._memory, _current = self._recorder.stop(), None
-                if error := self._recorder.device_error().decode(errors="replace"):
-                    self.problems.append(f"Waiting for the device failed, so its times may be short: {error}")
-                if skipped := self._recorder.skipped_waits():
-                    self.problems.append(
-                        f"{skipped:,} waits were left out, around ops that an extension ran from Metal's own "
-                        "queue, where waiting would end the process. Those ops show dispatch times."
-                    )
-                self._undo.close()
-                identity.describe_process(self._process)
+        if not self.is_on:
+            return
+        annotations.active.recorder = None
+        self._recorder.stop(self._memory)
+        self._undo.close()
+        attempt("Threads and ranks may lack names", self.problems, identity.describe_process, self._process)
+        self.problems += [note for note in self._device_problems() if note not in self.problems]
+        _current = None
+
+    def _device_problems(self) -> list[str]:
+        notes = []
+        if error := self._recorder.device_error().decode(errors="replace"):
+            notes.append(f"Waiting for the device failed, so its times may be short: {error}")
+            if self._recorder.lacks_spare_key():
+                notes.append("That error was not raised by the next op: torch has no dispatch key to spare.")
+        if skipped := self._recorder.skipped_waits():
+            notes.append(
+                f"{skipped:,} waits were left out, around ops that an extension ran from Metal's own "
+                "queue, where waiting would end the process. Those ops show dispatch times."
+            )
+        return notes
 
     def stop(self) -> tuple[pa.Table, Metadata]:
         """Halts, and decodes what was recorded. It can be asked again until :meth:`abandon`."""
         self.halt()
-        if self._memory is None:
-            raise BusyError("This capture was ended by another.")
-        return self._read(self._memory)
+        for memory in self._memory:
+            return self._read(memory)
+        raise BusyError("This capture was ended by another.")
 
     def snapshot(self) -> tuple[pa.Table, Metadata]:
-        with _lock:
-            if not self.is_on:
-                raise RuntimeError("The capture has stopped.")
-            memory = self._recorder.copy()
-            identity.describe_process(self._process)
-        return self._read(memory)
+        return self._read(_locked(self._copy))
+
+    def _copy(self) -> Any:
+        if not self.is_on:
+            raise RuntimeError("The capture has stopped.")
+        memory = self._recorder.copy()
+        identity.describe_process(self._process)
+        return memory
 
     def abandon(self) -> None:
         self.halt()
-        self._memory = None
+        self._memory.clear()
         if self._workers is not None:
-            self._workers.remove_files()
+            self._workers.folder.remove()
 
     def _read(self, memory: Any) -> tuple[pa.Table, Metadata]:
         raw = Raw(memory)
@@ -182,9 +221,15 @@ class Recording:
             rows = self._modules.complete(rows, raw, metadata.duration_ns, metadata.rank or 0)
         if self._workers is not None:
             rows = self._workers.merge(rows, metadata)
-        metadata.notes += self.problems
+        metadata.notes += dict.fromkeys(self.problems + lasting_problems)
         self.spool_errno = raw.spool_errno
         return rows, metadata
+
+
+@functools.cache  # only a success is kept
+def _verify_frames(recorder: Any) -> bool:
+    require(recorder.can_read_frames(), "Python's frames are laid out as its headers say")
+    return True
 
 
 def is_busy() -> bool:

@@ -1,17 +1,18 @@
 """Records DataLoader workers. Each spools a capture of its own, which the parent reads at its stop."""
 
 import dataclasses
-import functools
 import os
-import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from torch.utils.data import _DatasetKind, get_worker_info
-from torch.utils.data._utils import worker
+from torch.utils.data import get_worker_info
 
+from .._guest import raise_if_the_jobs
+from .._torch.data_loader import Fetch, wrap_fetches
+from .._torch.patching import Undo, attempt
 from ..events import schema
 from ..events.columns import numbers, put
 from ..events.metadata import Metadata
@@ -21,34 +22,33 @@ from .options import LEAST_MAX_BYTES, Options
 
 
 class Workers:
-    """Makes each worker that starts from now on record itself, by any of the start methods."""
+    """Makes each worker that starts from now on record itself with ``start``, by any of the start methods."""
 
-    def __init__(self, options: Options) -> None:
-        self._folder = tempfile.mkdtemp(prefix="torch_ext-workers-")
-        self._owner = os.getpid()
-        self._loop = worker._worker_loop
+    def __init__(self, recorder: Any, undo: Undo, options: Options, start: Callable[[Options], Any]) -> None:
+        parent = tempfile.gettempdirb()
+        self.folder = recorder.TemporaryFolder(os.path.join(parent, b"torch_ext-workers-XXXXXX"))
+        self._path = os.fsdecode(self.folder.path())
+        if not self._path:
+            raise OSError(f"cannot make a folder in {os.fsdecode(parent)}")
+        # A worker's heap is not the job's, so its memory would falsify the peak.
+        changes = {"with_modules": options.with_modules, "profile_memory": False}
         own = Options(
-            **dict.fromkeys(options.enabled(), True) | {"with_modules": options.with_modules},  # type: ignore[arg-type]
+            **dict.fromkeys(options.enabled(), True) | changes,  # type: ignore[arg-type]
             max_bytes=max(options.max_bytes // 16, LEAST_MAX_BYTES),
             on_full=options.on_full,
             with_device=False,
         )
-        worker._worker_loop = functools.partial(_run_worker, self._folder, own)
-
-    def unhook(self) -> None:
-        worker._worker_loop = self._loop
-
-    def remove_files(self) -> None:
-        if os.getpid() == self._owner:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        wrap_fetches(undo, _InWorker(self._path, own, start))
 
     def merge(self, rows: pa.Table, metadata: Metadata) -> pa.Table:
         tables = [schema.conform(rows)]
-        for path in sorted(Path(self._folder).glob("*.spool")):
+        names = attempt("DataLoader workers are left out", metadata.notes, os.listdir, self._path) or []
+        for path in sorted(Path(self._path, name) for name in names if name.endswith(".spool")):
             try:
                 with open(path, "rb") as file:
                     theirs, their_metadata = read_spool(file, path)
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
+                raise_if_the_jobs(error)
                 metadata.notes.append(
                     f"DataLoader worker {path.stem} had only just started, and is left out."
                 )
@@ -62,32 +62,26 @@ class Workers:
         return schema.concatenate(*tables)
 
 
-def _run_worker(folder: str, options: Options, *args: Any) -> None:
-    from .recording import Recording
+@dataclasses.dataclass
+class _InWorker:
+    """Each worker gets a copy, and calls it with the function that fetches a batch."""
 
-    create_fetcher = _DatasetKind.create_fetcher
-    recording: Recording | None = None
+    folder: str
+    options: Options
+    start: Callable[[Options], Any]
+    recording: Any = None
 
-    def create_recorded_fetcher(*args: Any) -> Any:
-        nonlocal recording
+    def __call__(self, fetch: Fetch) -> Fetch:
         info = get_worker_info()
-        if recording is None and info is not None and os.path.isdir(folder):
-            spool = os.path.join(folder, f"{info.id}-{os.getpid()}.spool")
-            # A worker's heap is not the job's, so its memory would falsify the peak.
-            recording = Recording(dataclasses.replace(options, spool=spool, profile_memory=False))
-        fetcher = create_fetcher(*args)
-        fetch = fetcher.fetch
+        # Unlike os.path.isdir, os.access swallows no time-out of the job's.
+        if self.recording is None and info is not None and os.access(self.folder, os.F_OK):
+            spool = os.path.join(self.folder, f"{info.id}-{os.getpid()}.spool")
+            self.recording = self.start(dataclasses.replace(self.options, spool=spool))
 
-        def recorded_fetch(indices: Any) -> Any:
-            if recording is not None and not os.path.isdir(
-                folder
-            ):  # a persistent worker outlives the capture
-                recording.abandon()
+        def recorded_fetch(*args: Any, **options: Any) -> Any:
+            if self.recording is not None and not os.access(self.folder, os.F_OK):
+                self.recording.abandon()  # a persistent worker outlives the capture
             with annotate("DataLoader worker: fetch"):
-                return fetch(indices)
+                return fetch(*args, **options)
 
-        fetcher.fetch = recorded_fetch
-        return fetcher
-
-    _DatasetKind.create_fetcher = staticmethod(create_recorded_fetcher)  # type: ignore[method-assign]
-    worker._worker_loop(*args)
+        return recorded_fetch
