@@ -6,7 +6,7 @@
 
 namespace torch_ext {
 
-// modules.cpp. `known` maps id(module) to a tuple that starts with its path and whether it is TorchScript.
+// modules.cpp. `known` maps id(module) to its path, whether it is TorchScript, and a weak reference to it.
 // `resolve(module)` is called for a module that is not in it. `call` is the base class's own __call__.
 // These two return false with an exception set.
 bool install_module_probe(PyTypeObject* base, PyObject* call, PyObject* known, PyObject* resolve);

@@ -5,18 +5,13 @@ import heapq
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from torch.jit import ScriptModule
 from torch.nn import Module
 
 from .._torch.modules import children
 
-
-class Entry(NamedTuple):  # the probe reads the first two fields
-    path: str
-    is_script: bool
-    module: "weakref.ref[Module]"
+Entry = tuple[str, bool, weakref.ref[Module]]  # the path, and whether it is TorchScript. The probe reads it.
 
 
 class ModuleNames:
@@ -52,7 +47,11 @@ class ModuleNames:
         return False
 
     def name_root(self, root: Module) -> None:
-        self._name_tree(root, self._root_name(root))
+        name = self._root_name(root)
+        if children(root):
+            self._name_tree(root, name)
+        else:  # a forward may make one of these in each call
+            self.known[id(root)] = self._entry(root, name)
 
     def _name_new_children(self, owner: Module, wanted: Module, searched: set[int]) -> bool:
         """Names what a known module has gained, nearest first, until ``wanted`` has a name."""
@@ -64,28 +63,31 @@ class ModuleNames:
             searched.add(id(parent))
             for name, child in children(parent):
                 if child is not None and (id(child) not in self.known or self._is_root(child)):
-                    self._name_tree(child, f"{entry.path}.{name}")
+                    self._name_tree(child, f"{entry[0]}.{name}")
                 parents.append(child)
         return id(wanted) in self.known
 
     def _name_tree(self, top: Module, prefix: str) -> None:
         members, entries = _members(top), {}
-        inner_roots = {self.known[key].path for key, (member, _) in members.items() if self._is_root(member)}
+        inner_roots = {self.known[key][0] for key, (member, _) in members.items() if self._is_root(member)}
         inner_roots.discard(prefix.partition(".")[0])  # a module may hold its own root
         for key, (member, suffix) in members.items():
             path = (prefix + suffix).encode(errors="backslashreplace").decode()
             if (old := self.known.get(key)) is not None:
-                if old.path.partition(".")[0] not in inner_roots:
+                if old[0].partition(".")[0] not in inner_roots:
                     continue  # shared with another model, which named it first
-                self.renamed[old.path] = path
-            if is_script := issubclass(type(member), ScriptModule):
-                self.scripted.add(path)
-            entries[key] = Entry(path, is_script, weakref.ref(member, functools.partial(self.known.pop, key)))
+                self.renamed[old[0]] = path
+            entries[key] = self._entry(member, path)
         self.known.update(entries)  # at once, so that an exception leaves no tree half named
+
+    def _entry(self, module: Module, path: str) -> Entry:
+        if is_script := issubclass(type(module), ScriptModule):
+            self.scripted.add(path)
+        return path, is_script, weakref.ref(module, functools.partial(self.known.pop, id(module)))
 
     def _is_root(self, module: Module) -> bool:
         entry = self.known.get(id(module))
-        return entry is not None and entry.path in self._roots
+        return entry is not None and entry[0] in self._roots
 
     def _root_name(self, root: Module) -> str:
         """Its class's name, with the lowest number that no other live root, and no renamed one, has."""

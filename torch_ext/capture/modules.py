@@ -105,7 +105,7 @@ class ModulePaths:
             for module, frame in reversed(stack):
                 thread = threads.get(ident)
                 if thread and modules.is_call(frame) and (entry := self._entry(module, frame)):
-                    call = _EarlierCall(thread, entry.path, [])
+                    call = _EarlierCall(thread, entry[0], [])
                     # A variable of the frame is freed when the call returns.
                     frame.f_locals[f"_torch_ext_watch_{id(self)}"] = self._recorder.time_of_freeing(
                         call.end_ticks
