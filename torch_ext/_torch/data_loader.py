@@ -14,7 +14,7 @@ Fetch = Callable[..., Any]
 
 def wrap_fetches(undo: Undo, wrap: Callable[[Fetch], Fetch]) -> None:
     """Each worker that starts from now on fetches its batches with ``wrap(fetch)``. It must be picklable."""
-    data = torch.utils.data
+    data: Any = torch.utils.data
     start = inspect.unwrap(data.dataloader._MultiProcessingDataLoaderIter.__init__).__code__
     require("_worker_loop" in start.co_names and data._utils.worker._worker_loop, "workers run _worker_loop")
     require(data._DatasetKind.create_fetcher and data._utils.fetch._BaseDatasetFetcher.fetch, "workers fetch")

@@ -46,7 +46,7 @@ class Undo(contextlib.ExitStack):
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
-            self.callback(lambda: name in vars(owner) and delattr(owner, name))
+            self.callback(lambda: delattr(owner, name) if name in vars(owner) else None)
         setattr(owner, name, replacement)
 
     def close(self) -> None:
