@@ -64,7 +64,7 @@ def test_paths_are_resolved_once(monkeypatch):
     with torch_ext.profile():
         for _ in range(5):
             model(X)
-    assert walks.count(model) == 1
+    assert walks.count(model.blocks) == 1
 
 
 def test_classes_and_children_made_during_the_capture():
