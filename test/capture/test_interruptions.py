@@ -12,8 +12,10 @@ import pytest
 import torch
 from support import Net
 from torch import nn
+from torch.profiler import ProfilerAction
 from torch.utils.data._utils import worker
 
+import torch_ext
 from torch_ext import _native
 from torch_ext.capture import annotations, recording
 from torch_ext.capture.options import Options
@@ -29,7 +31,7 @@ def alarm(tmp_path, monkeypatch):
         raise TimeoutError("the job's")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    Recording(OPTIONS).abandon()
+    Recording(OPTIONS).start().abandon()
     earlier = signal.signal(signal.SIGUSR1, time_out)
     yield
     signal.signal(signal.SIGUSR1, earlier)
@@ -72,7 +74,7 @@ def hooks():
 
 def assert_left_alone(before):
     assert hooks() == before and _native.load("recorder").copy() is None
-    other = threading.Thread(target=lambda: started.append(Recording(OPTIONS).abandon()), daemon=True)
+    other = threading.Thread(target=lambda: started.append(Recording(OPTIONS).start().abandon()), daemon=True)
     started = []
     other.start(), other.join(60)
     assert started
@@ -82,7 +84,7 @@ def test_a_start_is_taken_back(tmp_path):
     class Starter(nn.Module):
         def forward(self, line):
             made = []
-            was_interrupted = interrupted(lambda: made.append(Recording(OPTIONS)), line)
+            was_interrupted = interrupted(lambda: made.append(Recording(OPTIONS).start()), line)
             [each.abandon() for each in made]
             return was_interrupted
 
@@ -100,7 +102,7 @@ def test_a_second_call_finishes_a_stop_and_nothing_is_lost(method, tmp_path):
     before, model = hooks(), Net()
     options = Options(with_workers=True, max_bytes=1 << 20, spool=tmp_path / "spool")
     for line in itertools.count():
-        capture = Recording(options)
+        capture = Recording(options).start()
         model.blocks[0](X), model(X)
         if not interrupted(getattr(capture, method), line):
             break
@@ -116,8 +118,8 @@ def test_a_second_call_finishes_a_stop_and_nothing_is_lost(method, tmp_path):
 def test_a_capture_that_gives_way_is_told_or_goes_on():
     for line in range(100):
         told, made = [], []
-        first = Recording(Options(max_bytes=1 << 20), lambda told=told: told.append(True))
-        assert interrupted(lambda made=made: made.append(Recording(OPTIONS)), line)
+        first = Recording(Options(max_bytes=1 << 20), lambda told=told: told.append(True)).start()
+        assert interrupted(lambda made=made: made.append(Recording(OPTIONS).start()), line)
         assert first.is_on != bool(told) and not recording.is_busy()
         first.abandon()
 
@@ -129,7 +131,7 @@ def test_naming_modules_swallows_nothing_and_recovers():
             return nn.ReLU()(self.late(self.stem(x)))
 
     for line in itertools.count():
-        capture, model = Recording(Options(max_bytes=1 << 20)), Busy()
+        capture, model = Recording(Options(max_bytes=1 << 20)).start(), Busy()
         was_interrupted = interrupted(lambda model=model: model(X), line)
         model(X)
         rows, _ = capture.stop()
@@ -145,14 +147,14 @@ def test_a_recursion_error_of_the_job_comes_out():
         raise RecursionError("the job's")
 
     signal.signal(signal.SIGUSR1, time_out)
-    capture = Recording(Options())
+    capture = Recording(Options()).start()
     with pytest.raises(RecursionError, match="the job's"):
         interrupted(lambda: nn.Tanh()(X), 10)
     capture.abandon()
 
 
 def test_the_workers_files_go_with_a_recording_that_is_dropped(tmp_path, run_python):
-    capture = Recording(OPTIONS)
+    capture = Recording(OPTIONS).start()
     capture.stop()
     assert len(os.listdir(tmp_path)) == 1
     del capture
@@ -161,9 +163,28 @@ def test_the_workers_files_go_with_a_recording_that_is_dropped(tmp_path, run_pyt
         import ctypes
         from torch_ext.capture.options import Options
         from torch_ext.capture.recording import Recording
-        capture = Recording(Options(with_workers=True))
+        capture = Recording(Options(with_workers=True)).start()
         capture.halt()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(capture))  # so that only the exit can remove them
     """
     run_python(source, env=os.environ | {"TMPDIR": str(tmp_path)})
     assert os.listdir(tmp_path) == ["script.py"]
+
+
+@pytest.mark.parametrize("first_recorded_step", [0, 1])
+def test_a_time_out_just_after_the_recorder_starts_leaves_it_free(first_recorded_step, monkeypatch):
+    start = Recording.start
+
+    def start_and_time_out(self):
+        start(self)
+        signal.raise_signal(signal.SIGUSR1)
+
+    def schedule(step):
+        return ProfilerAction.RECORD if step >= first_recorded_step else ProfilerAction.NONE
+
+    before = hooks()
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(Recording, "start", start_and_time_out)
+        with torch_ext.profile(schedule=schedule) as prof:
+            prof.step()
+    assert_left_alone(before)

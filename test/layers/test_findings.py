@@ -200,6 +200,9 @@ def test_waiting_for_data():
 
     assert kinds(loop(6 * 10**6)) == [("data_wait", 3 * 10**7, "train.py(3): main")]
     assert kinds(loop(10**6)) == []
+    steps = [("step", start, 10**7, {"kind": "step"}) for start in range(0, 5 * 10**7, 10**7)]
+    start_up = ("step", -(10**9), 10**9, {"kind": "step"})
+    assert kinds([start_up, *steps, *loop(6 * 10**6)]) == kinds(loop(6 * 10**6))
 
 
 def test_waiting_for_a_real_loader_names_the_loop():

@@ -92,7 +92,7 @@ def test_a_full_disk_is_reported_and_the_capture_goes_on(run_python, tmp_path):
             with torch_ext.profile(spool="s") as prof:
                 for _ in range(50_000):
                     torch.empty(1)
-            print(len(prof.events), prof.dropped, "could not grow (File too large)" in prof.table())
+            print(len(prof.events), prof.dropped, "(File too large). The capture went on" in prof.table())
     """)
     assert result.stdout == "50000 0 True\n" * 2
     assert "File too large" in result.stderr

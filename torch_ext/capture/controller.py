@@ -17,7 +17,6 @@ from .._guest import warn_user
 from ..analysis.recorded import Recorded
 from ..events.columns import numbers, put, text
 from ..events.steps import OPTIMIZER_PREFIX
-from ..formats.spool.raw import why_spool_stopped
 from ..passes.callbacks import Callback
 from ..passes.pipeline import Pipeline
 from ..result import Profile
@@ -184,7 +183,13 @@ class Controller:
 
     def _record(self) -> None:
         global _recording_now
-        self.recording, _recording_now = Recording(self.options), self
+        try:
+            self.recording = Recording(self.options)  # stored before it starts, so that it cannot be lost
+            self.recording.start()
+            _recording_now = self
+        except BaseException:
+            self._discard()
+            raise
 
     def _discard(self) -> None:
         if self.recording is not None:
@@ -198,11 +203,8 @@ class Controller:
         recording.halt()
         pipeline = Pipeline(recording.stop, extra, self._callbacks)
         # The result is stored before any work is done on it, so that Ctrl-C cannot lose it.
-        self.result, self.recording, self._stretches = (
-            Profile(Recorded([pipeline])),
-            None,
-            self._stretches + 1,
-        )
+        result = Profile(Recorded([pipeline]))
+        self.result, self.recording, self._stretches = result, None, self._stretches + 1
         if is_last:
             self._started_in = None
         if _recording_now is self:
@@ -216,13 +218,10 @@ class Controller:
             self.result = earlier
             return
         pipeline.read(placed=False)
-        if recording.spool_errno:
-            cause = why_spool_stopped(recording.spool_errno)
-            warn_user(
-                f"The spool {self.options.spool} could not grow ({cause}). The capture went on in memory."
-            )
+        if recording.spool_failure:
+            warn_user(recording.spool_failure)
         if self._on_stretch is not None:
-            self._on_stretch(self.result, self.step_num)
+            self._on_stretch(result, self.step_num)
 
 
 def make_way() -> bool:

@@ -41,7 +41,7 @@ def _locked(function: Callable[..., Result], *args: Any) -> Result:
 
 
 class Recording:
-    """Starts at construction. Any thread may start or stop one, and neither waits for a device.
+    """Any thread may start or stop one, and neither waits for a device.
 
     One made with ``on_displaced`` gives way to one made without: it is abandoned, and the function called.
     The function must be safe to call twice.
@@ -55,14 +55,17 @@ class Recording:
         nesting.compiled_loop = self._recorder.nest_spans
         self._options, self._on_displaced = options, on_displaced
         self.problems: list[str] = []
-        self.spool_errno = 0
+        self.spool_failure = ""
         self._undo = Undo(self.problems)
         self._modules: ModulePaths | None = None
         self._workers: Workers | None = None
         self._memory: list[Any] = []  # what was recorded, from the halt on
         self._process = Metadata()  # as it was at the end
+
+    def start(self) -> "Recording":
         try:
             _locked(self._take_turn)
+            return self
         except BaseException:
             self.abandon()
             raise
@@ -222,7 +225,9 @@ class Recording:
         if self._workers is not None:
             rows = self._workers.merge(rows, metadata)
         metadata.notes += dict.fromkeys(self.problems + lasting_problems)
-        self.spool_errno = raw.spool_errno
+        if raw.spool_errno:
+            self.spool_failure = f"{spool.why_stopped(raw)}. The capture went on in memory."
+            metadata.notes.append(self.spool_failure)
         return rows, metadata
 
 

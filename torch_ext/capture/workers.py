@@ -22,9 +22,9 @@ from .options import LEAST_MAX_BYTES, Options
 
 
 class Workers:
-    """Makes each worker that starts from now on record itself with ``start``, by any of the start methods."""
+    """Makes each worker that starts from now on record itself, by any of the start methods."""
 
-    def __init__(self, recorder: Any, undo: Undo, options: Options, start: Callable[[Options], Any]) -> None:
+    def __init__(self, recorder: Any, undo: Undo, options: Options, make: Callable[[Options], Any]) -> None:
         parent = tempfile.gettempdirb()
         self.folder = recorder.TemporaryFolder(os.path.join(parent, b"torch_ext-workers-XXXXXX"))
         self._path = os.fsdecode(self.folder.path())
@@ -38,7 +38,7 @@ class Workers:
             on_full=options.on_full,
             with_device=False,
         )
-        wrap_fetches(undo, _InWorker(self._path, own, start))
+        wrap_fetches(undo, _InWorker(self._path, own, make))
 
     def merge(self, rows: pa.Table, metadata: Metadata) -> pa.Table:
         tables = [schema.conform(rows)]
@@ -68,7 +68,7 @@ class _InWorker:
 
     folder: str
     options: Options
-    start: Callable[[Options], Any]
+    make: Callable[[Options], Any]
     recording: Any = None
 
     def __call__(self, fetch: Fetch) -> Fetch:
@@ -76,7 +76,7 @@ class _InWorker:
         # Unlike os.path.isdir, os.access swallows no time-out of the job's.
         if self.recording is None and info is not None and os.access(self.folder, os.F_OK):
             spool = os.path.join(self.folder, f"{info.id}-{os.getpid()}.spool")
-            self.recording = self.start(dataclasses.replace(self.options, spool=spool))
+            self.recording = self.make(dataclasses.replace(self.options, spool=spool)).start()
 
         def recorded_fetch(*args: Any, **options: Any) -> Any:
             if self.recording is not None and not os.access(self.folder, os.F_OK):

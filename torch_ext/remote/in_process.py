@@ -20,7 +20,7 @@ class _Trace:
     def __init__(self, log_dir: PathLike) -> None:
         self.pid = os.getpid()
         self._logdir = Logdir(log_dir)
-        self._capture = Pipeline(Recording(Options(device_spans=identity.has_mps())).stop)
+        self._capture = Pipeline(Recording(Options(device_spans=identity.has_mps())).start().stop)
 
     def stop_and_save(self) -> tuple[pa.Table, Metadata, Run]:
         events, metadata = self._capture.read(), self._capture.metadata

@@ -53,7 +53,7 @@ def capture(order: Order) -> Chunks:
     if order.ended.wait(max(0, request.start_unix_ns - time.time_ns()) / 1e9):
         return [protocol.encode("ProfileResponse", empty_trace=True)]
     try:
-        recording = Recording(_options(request), on_displaced=order.ended.set)
+        recording = Recording(_options(request), on_displaced=order.ended.set).start()
     except BusyError:
         raise CallError(Status.ALREADY_EXISTS, "the process is running a profile of its own") from None
     try:

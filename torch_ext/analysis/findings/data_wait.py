@@ -14,8 +14,9 @@ def _look(events: Evidence) -> Iterator[Finding]:
         return
     start = numbers(events.table, "start_ns")
     if len(events.steps):
-        rows = rows[step_of_rows(events.table, events.steps)[rows] >= 0]
-        whole = int(events.duration[events.steps].sum())
+        steps = events.steps[len(events.steps) > 2 :]  # the first also holds the job's start-up
+        rows = rows[step_of_rows(events.table, steps)[rows] >= 0]
+        whole = int(events.duration[steps].sum())
     else:
         whole = int((start + events.duration).max() - start[rows[0]])
     waited = int(events.duration[rows].sum())

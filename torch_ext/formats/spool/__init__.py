@@ -74,8 +74,18 @@ def read_spool(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise_if_the_jobs(error)
         raise ValueError(f"{path} is a damaged or truncated spool: {error}") from None
+    if capture.spool_errno:
+        metadata.notes.append(f"{why_stopped(capture)}, so it lacks the later events.")
     if not capture.stop_ticks:
         metadata.notes.append(
             "This capture was never stopped. Unfinished spans are shown up to its last event."
         )
     return rows, metadata
+
+
+def why_stopped(capture: raw.Raw) -> str:
+    ours = {
+        errno.ENOSPC: "it takes at most a tenth of the disk's free space",
+        errno.EBADF: "the job closed its file",
+    }
+    return f"The spool could not grow ({ours.get(capture.spool_errno) or os.strerror(capture.spool_errno)})"

@@ -8,19 +8,7 @@ import pyarrow as pa
 from ...events.columns import BLOCK, Text, look_up, nullable
 from ...events.metadata import Metadata
 from ...events.steps import step_name
-from .raw import (
-    CUT,
-    DESCRIPTION,
-    KIND_MASK,
-    NAME_TABLE_FULL,
-    NO_NUMBER,
-    ON_MPS,
-    OPEN,
-    RECORD,
-    Kind,
-    Raw,
-    why_spool_stopped,
-)
+from .raw import CUT, DESCRIPTION, KIND_MASK, NAME_TABLE_FULL, NO_NUMBER, ON_MPS, OPEN, RECORD, Kind, Raw
 
 _KINDS = {
     Kind.OP: "op",
@@ -206,8 +194,4 @@ def _add_losses(raw: Raw, metadata: Metadata) -> None:
         metadata.notes.append(
             f"The name table filled its share of max_bytes, and {raw.unnamed:,} names, shapes or stacks "
             "were left out."
-        )
-    if raw.spool_errno:
-        metadata.notes.append(
-            f"The spool could not grow ({why_spool_stopped(raw.spool_errno)}), so it lacks the later events."
         )

@@ -1,7 +1,5 @@
 """Reads the bytes that the recorder wrote. csrc/recorder/layout.h defines them."""
 
-import errno
-import os
 import struct
 from typing import Any
 
@@ -11,15 +9,6 @@ FORMAT_VERSION = 1
 NAME_TABLE_FULL, DESCRIPTION = 1, 2
 NO_NUMBER = 2**32 - 1
 KIND_MASK, ON_MPS, OPEN, CUT = 0x0F, 0x10, 0x20, 0x40
-
-
-def why_spool_stopped(number: int) -> str:
-    """The header's ``spool_errno`` in words."""
-    ours = {
-        errno.ENOSPC: "it takes at most a tenth of the disk's free space",
-        errno.EBADF: "the job closed its file",
-    }
-    return ours.get(number) or os.strerror(number)
 
 
 class Kind:
