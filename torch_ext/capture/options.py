@@ -21,6 +21,7 @@ class Options:
     with_flops: bool = False
     with_modules: bool = True
     with_workers: bool = False
+    device_time: bool = False
     max_bytes: int = DEFAULT_MAX_BYTES
     on_full: str = "drop_oldest"
     spool: PathLike | None = None

@@ -32,6 +32,7 @@ class profile(Profile):
         on_full: ``"drop_oldest"`` keeps the latest events, ``"drop_newest"`` the earliest.
         spool: A file that holds the events as they happen, for :func:`load` to read after a crash.
         with_workers: Also record the DataLoader workers that start during the capture.
+        device_time: Record when the GPU runs each op's work, on mps or CUDA, without waiting for it.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class profile(Profile):
         on_full: str = "drop_oldest",
         spool: PathLike | None = None,
         with_workers: bool = False,
+        device_time: bool = False,
     ) -> None:
         for name, function in (("schedule", schedule), ("on_trace_ready", on_trace_ready)):
             if function is not None and not callable(function):
@@ -60,6 +62,7 @@ class profile(Profile):
             with_flops=with_flops,
             with_modules=with_modules,
             with_workers=with_workers,
+            device_time=device_time,
             max_bytes=max_bytes,
             on_full=on_full,
             spool=spool,

@@ -72,6 +72,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
         ("--with-stack", "the Python stack of each op"),
         ("--with-flops", "FLOPs of matrix products, convolutions and attention"),
         ("--with-workers", "DataLoader workers too"),
+        ("--device-time", "when the GPU runs each op's work, on mps or CUDA, without waiting for it"),
     ):
         group.add_argument(flag, action="store_true", help=meaning)
     group.add_argument("--no-modules", dest="with_modules", action="store_false", help="leave out modules")

@@ -23,6 +23,7 @@ _RECORDING_OPTIONS = (
     "with_flops",
     "with_modules",
     "with_workers",
+    "device_time",
     "max_bytes",
     "on_full",
 )

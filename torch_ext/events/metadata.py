@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 _FILLED_BY_OPTIONS = ("shapes", "bytes", "stack", "flops", "module")
@@ -43,6 +43,12 @@ class Metadata:
         """The time up to which a full ring has overwritten events, if it has."""
         until = self.extra.get("lost_until_ns")
         return until if isinstance(until, int) else None
+
+    def device_timing(self) -> Literal["measured", "waited", "dispatch"]:
+        """What a device row's time is: the GPU's own, that of an op that was waited for, or a dispatch."""
+        if self.extra.get("device_time") or "mps_mode" not in self.extra:
+            return "measured"
+        return "waited" if self.extra.get("wait_until_completed") else "dispatch"
 
     def processes(self) -> list[dict[str, Any]]:
         """The captures that a merged profile was made of, each with its rank and host."""

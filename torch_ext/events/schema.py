@@ -38,6 +38,9 @@ SCHEMA = pa.schema(
         ("instant", pa.bool_()),
         ("unfinished", pa.bool_()),  # still open when the capture ended
         ("cut", pa.bool_()),  # events inside it may have been dropped
+        # A device row's launch. A distance in time, unlike a row's number, stays true when rows are moved.
+        ("launch_thread", pa.int64()),
+        ("queued_ns", pa.int64()),  # from the launch to the row's start
     ]
 )
 

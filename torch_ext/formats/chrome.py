@@ -37,6 +37,8 @@ NUMBER_ARGUMENTS = {
     "bytes": "Bytes",
     "address": "Addr",
     "allocated_bytes": "Total Allocated",
+    "launch_thread": "Launch thread",
+    "queued_ns": "Queued ns",
 }
 FLAG_ARGUMENTS = {"unfinished": "Unfinished", "cut": "Cut"}
 DEVICE_TYPES = {"cpu": 0, "cuda": 1, "xpu": 12, "mps": 13}  # c10::DeviceType

@@ -20,7 +20,7 @@ from .logdir import PROFILE_SUFFIX, process_name
 FORMAT_VERSION = 1
 _KEY = b"torch_ext"
 _RISING = ("start_ns", "parent", "step", "sequence")
-_SCATTERED = ("duration_ns", "self_ns")
+_SCATTERED = ("duration_ns", "self_ns", "queued_ns")
 _METADATA_IS_GONE = (
     "Another tool has saved this profile without its metadata. The host, the wall-clock time, the names of "
     "threads, the notes and the count of dropped events are gone."

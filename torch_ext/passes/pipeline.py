@@ -15,16 +15,16 @@ from .attribution import charge_backward, charge_memory, find_lines, inherit_mod
 from .callbacks import Callback, run_callback
 from .flops import count_flops
 from .frames import resolve_frames
-from .launches import charge_device_rows
+from .launches import charge_device_rows, charge_loose_kernels, follow_launches
 from .nesting import nest
-from .signposts import add_device_rows, follow_ops
+from .signposts import add_device_rows
 from .steps import add_step_spans, assign_phases, assign_steps
 
 BUG = "torch_ext has a bug"  # the tests turn a warning that starts so into an error
 
 # These fill only module, stack, line, phase and step. They come last, and the table by op does not wait for
 # them: they would add two thirds to its time.
-_PLACING = (inherit_modules, charge_backward, follow_ops, find_lines, assign_phases, assign_steps)
+_PLACING = (inherit_modules, charge_backward, find_lines, assign_phases, assign_steps, follow_launches)
 
 
 def _passes(metadata: Metadata, extra: Sequence[Callback]) -> list[Callback]:
@@ -36,6 +36,7 @@ def _passes(metadata: Metadata, extra: Sequence[Callback]) -> list[Callback]:
         partial(add_step_spans, lost_until_ns=metadata.lost_until_ns()),
         nest,
         charge_memory,
+        charge_loose_kernels,
         *([count_flops] if "with_flops" in metadata.options else []),
         *extra,
         *_PLACING,

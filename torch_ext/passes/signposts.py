@@ -7,18 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..events import schema
-from ..events.columns import (
-    Text,
-    copy_text,
-    group,
-    has_any,
-    numbers,
-    ordinals,
-    present,
-    put,
-    tensors_of,
-    text,
-)
+from ..events.columns import Text, group, has_any, numbers, ordinals, put, tensors_of, text
 
 _SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
 
@@ -33,25 +22,13 @@ def add_device_rows(rows: pa.Table, mode: str) -> pa.Table:
     if len(ops) == 0:
         return rows
     spans = put(ops, kind=Text.repeated("device", len(ops)), op=text(ops, "name"), label=_labels(ops))
+    spans = put(spans, launch_thread=numbers(ops, "thread").copy(), queued_ns=np.zeros(len(ops), np.int64))
     spans = schema.conform(spans.drop_columns(["sequence", "attributes"]))
     end = numbers(ops, "start_ns") + numbers(ops, "duration_ns")
     instants = put(spans, start_ns=end, duration_ns=np.zeros_like(end), instant=np.ones(len(ops), bool))
+    instants = put(instants, queued_ns=numbers(ops, "duration_ns"))
     tables = {"interval": spans, "event": schema.take(instants, np.flatnonzero(~numbers(ops, "unfinished")))}
     return schema.concatenate(rows, *(table for name, table in tables.items() if name in mode.split(",")))
-
-
-def follow_ops(events: pa.Table) -> pa.Table:
-    """Gives each device row the module and the stack that its op has by now, as in a backward pass."""
-    if not has_any(events, "label"):
-        return events
-    ops = np.flatnonzero(text(events, "kind").among("op") & text(events, "device").among("mps"))
-    rows = np.concatenate([ops, np.flatnonzero(present(events, "label"))])
-    # A span and an instant both end when their op does. Ops come first, so each stands for its group.
-    end = numbers(events, "start_ns")[rows] + numbers(events, "duration_ns")[rows]
-    keys = (numbers(events, "rank"), numbers(events, "thread"), text(events, "name").codes)
-    groups, examples = group(end, *(key[rows] for key in keys))
-    targets, sources = rows[len(ops) :], rows[examples[groups[len(ops) :]]]
-    return copy_text(events, ("module", "stack"), targets, sources)
 
 
 def _labels(ops: pa.Table) -> pa.Array:
