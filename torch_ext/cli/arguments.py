@@ -64,7 +64,6 @@ def _run(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the file or folder to save to (default: a new .parquet file in the working directory)",
     )
-    _html_option(parser)
     group = parser.add_argument_group("what to record")
     for flag, meaning in (
         ("--record-shapes", "the shapes and dtypes of each op's inputs"),
@@ -102,13 +101,12 @@ def _run(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="wait for it after each op, to time each with its round trip",
     )
-    _table_options(parser)
+    _summary_options(parser)
 
 
 def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help=f"{_INPUT}; several are read as one job")
-    _html_option(parser)
-    _table_options(parser)
+    _summary_options(parser)
 
 
 def _diff(parser: argparse.ArgumentParser) -> None:
@@ -148,28 +146,19 @@ def _capture(parser: argparse.ArgumentParser) -> None:
         help="where to save, in TensorBoard's layout: a folder or an fsspec URL (default: %(default)s)",
     )
     parser.add_argument("-o", "--output", "--logdir", metavar="DIR", help="another way to give DIR")
-    options: list[tuple[str, dict[str, Any], str]] = [
-        ("--duration-ms", {"default": 1000, "metavar": "MS"}, "how long to record"),
-        ("--delay-ms", {"default": 0, "metavar": "MS"}, "how long to wait first"),
-        (
-            "--host-tracer-level",
-            {"default": 2, "choices": (1, 2, 3)},
-            "1: annotations and steps; 2: ops and modules too; 3: shapes, stacks and memory too",
-        ),
-        ("--device-tracer-level", {"default": 1, "choices": (0, 1)}, "whether to record the mps track"),
-        ("--attempts", {"default": 3, "metavar": "N"}, "how often to try a job that is idle"),
-        (
-            "--timeout-s",
-            {"default": 10, "type": float, "metavar": "S"},
-            "how long to try a job that is busy or unreachable",
-        ),
-        ("--interval-s", {"default": 2, "type": float, "metavar": "S"}, "the pause between tries"),
-    ]
-    for flag, settings, meaning in options:
-        settings.setdefault("type", int)
-        parser.add_argument(flag, help=f"{meaning} (default: %(default)s)", **settings)
-    _html_option(parser)
-    _table_options(parser)
+
+    def option(flag: str, default: int, about: str, kind: type = int, **more: Any) -> None:
+        parser.add_argument(flag, default=default, type=kind, help=f"{about} (default: {default})", **more)
+
+    option("--duration-ms", 1000, "how long to record", metavar="MS")
+    option("--delay-ms", 0, "how long to wait first", metavar="MS")
+    levels = "1: annotations and steps; 2: ops and modules too; 3: shapes, stacks and memory too"
+    option("--host-tracer-level", 2, levels, choices=(1, 2, 3))
+    option("--device-tracer-level", 1, "whether to record the mps track", choices=(0, 1))
+    option("--attempts", 3, "how often to try a job that is idle", metavar="N")
+    option("--timeout-s", 10, "how long to try a job that is busy or unreachable", float, metavar="S")
+    option("--interval-s", 2, "the pause between tries", float, metavar="S")
+    _summary_options(parser)
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
@@ -179,11 +168,8 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _html_option(parser: argparse.ArgumentParser) -> None:
+def _summary_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write the report as one page")
-
-
-def _table_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to print")
     group.add_argument(
         "--by",

@@ -16,17 +16,6 @@ from .script import AfterTorch, Script, print_uncaught
 from .signals import EndingSignals
 from .terminal import BAD_INPUT, FAILED, OK, complain, describe, plain_warnings, say, say_json
 
-_RECORDING_OPTIONS = (
-    "record_shapes",
-    "profile_memory",
-    "with_stack",
-    "with_flops",
-    "with_modules",
-    "with_workers",
-    "max_bytes",
-    "on_full",
-)
-
 
 def execute(arguments: argparse.Namespace) -> int:
     is_module = arguments.module is not None
@@ -44,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
         os.environ["TORCH_EXT_EMULATE_MPS"] = "1"
     run = _Run(arguments, paths)
     try:
-        run.begin()
+        run.waiting.begin()
         script.run()
     except SystemExit as error:
         if run.finish() or error.code not in (None, 0):
@@ -68,7 +57,7 @@ class _Run:
         self._profile: Any = None
         self._is_over = False
         self._signals = EndingSignals(self._save_and_show)
-        self._waiting = AfterTorch(self._start)
+        self.waiting = AfterTorch(self._start)
 
     @property
     def _stderr(self) -> TextIO:
@@ -78,17 +67,10 @@ class _Run:
                 return self._first_stderr
         return io.StringIO()
 
-    def begin(self) -> None:
-        os.register_at_fork(after_in_child=self._waiting.cancel)
-        self._waiting.begin()
-
     def _start(self) -> None:
-        arguments, paths = self._arguments, self._paths
-        options = {
-            name: value for name in _RECORDING_OPTIONS if (value := getattr(arguments, name)) is not None
-        }
+        paths = self._paths
         try:
-            self._profile = _started(options | {"spool": paths.spool}, arguments)
+            self._profile = _started(self._arguments, paths.spool)
             self._signals.watch(paths.spool or paths.beside, f"{paths.spare}.spool")
         except Exception as error:  # better to know now than after hours of an unprofiled job
             raise_if_the_jobs(error)
@@ -139,7 +121,7 @@ class _Run:
         return False
 
     def _save(self) -> Any:
-        self._waiting.cancel()
+        self.waiting.cancel()
         from ..result import export
 
         paths, profile = self._paths, None
@@ -194,7 +176,13 @@ class _Run:
             complain(message, stream=self._stderr)
 
 
-def _started(options: dict[str, Any], arguments: argparse.Namespace) -> Any:
+def _started(arguments: argparse.Namespace, spool: str | None) -> Any:
+    from inspect import signature
+
+    from ..capture.profiler import profile
+
+    given: dict[str, Any] = vars(arguments) | {"spool": spool}  # each option's flag is stored under its name
+    options = {name: given[name] for name in signature(profile).parameters if given.get(name) is not None}
     if arguments.skip_steps or arguments.steps:
         from torch.profiler import ProfilerAction
 
@@ -204,8 +192,6 @@ def _started(options: dict[str, Any], arguments: argparse.Namespace) -> Any:
         from ..mps.profiler import start
 
         return start(wait_until_completed=True, **options)
-    from ..capture.profiler import profile
-
     return profile(**options).start()
 
 

@@ -22,9 +22,8 @@ class Script:
         if is_module:
             self.name = self._target.rpartition(".")[2]
             _put_first_on_path(os.getcwd())
-            if not self._target.partition(".")[0] or not importlib.util.find_spec(
-                self._target.partition(".")[0]
-            ):
+            package = self._target.partition(".")[0]
+            if not package or not importlib.util.find_spec(package):
                 raise ValueError(f"there is no module named {self._target}")
             return
         self.name = os.path.splitext(os.path.basename(os.path.normpath(self._path)))[0]
@@ -81,6 +80,7 @@ class AfterTorch:
         if "torch" in sys.modules:
             self._then()
         else:
+            os.register_at_fork(after_in_child=self.cancel)
             sys.meta_path.insert(0, self)
 
     def cancel(self) -> bool:
