@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..analysis.costs import Cost, Costs, has_steps, measure
 from ..analysis.diff import Regression, drift, regressions
@@ -10,7 +10,7 @@ from ..events.units import format_bytes, format_time, shortened
 from ..report import text
 from ..result import recorded_by
 from .files import open_profile
-from .report import ROW_LIMIT
+from .report import row_limit
 from .terminal import FAILED, OK, progress, say, say_json, styled
 
 _ENOUGH_STEPS = 5
@@ -21,11 +21,18 @@ def _format_calls(calls: float) -> str:
     return f"{calls:,.2f}".rstrip("0").rstrip(".")
 
 
-_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "time_ns": ("Time", format_time),
-    "device_ns": ("Device", format_time),
-    "calls": ("Calls", _format_calls),
-    "bytes": ("Allocated", format_bytes),
+class _Measure(NamedTuple):
+    of: Callable[[Cost], float]
+    unit: Callable[[float], str]
+    heading: str  # of its columns
+    label: str  # of its total
+
+
+_MEASURES = {
+    "time_ns": _Measure(lambda cost: cost.time.shown, format_time, "Time", "Time"),
+    "device_ns": _Measure(lambda cost: cost.device.shown, format_time, "Device", "Device time"),
+    "calls": _Measure(lambda cost: cost.calls, _format_calls, "Calls", "Op calls"),
+    "bytes": _Measure(lambda cost: cost.bytes, format_bytes, "Allocated", "Allocated"),
 }
 
 
@@ -58,8 +65,8 @@ def execute(arguments: argparse.Namespace) -> int:
         "modules": _rows(before.modules, after.modules, measures) if before.modules and after.modules else [],
         "notes": notes,
     }
+    limit = row_limit(arguments)
     if arguments.json:
-        limit = None if arguments.row_limit is None or arguments.row_limit < 0 else arguments.row_limit
         gate = {
             "fail_above": arguments.fail_above,
             "failed": bool(found),
@@ -67,7 +74,7 @@ def execute(arguments: argparse.Namespace) -> int:
         }
         say_json(result | {key: result[key][:limit] for key in ("ops", "modules")} | gate)
     else:
-        lines = _as_text(result, ROW_LIMIT if arguments.row_limit is None else arguments.row_limit)
+        lines = _as_text(result, limit)
         say("\n".join(lines + (_gate_lines(found, arguments.fail_above, all(stepped)) if gated else [])))
     return FAILED if found else OK
 
@@ -90,15 +97,7 @@ def _cautions(before: Costs, after: Costs, any_steps: bool, differing: set[str])
 
 
 def _compared(before: Cost, after: Cost, measures: list[str]) -> dict[str, Any]:
-    def figures(cost: Cost) -> dict[str, float]:
-        return {
-            "time_ns": cost.time.shown,
-            "device_ns": cost.device.shown,
-            "calls": cost.calls,
-            "bytes": cost.bytes,
-        }
-
-    return {name: {"before": figures(before)[name], "after": figures(after)[name]} for name in measures}
+    return {m: {"before": _MEASURES[m].of(before), "after": _MEASURES[m].of(after)} for m in measures}
 
 
 def _rows(before: dict[str, Cost], after: dict[str, Cost], measures: list[str]) -> list[dict[str, Any]]:
@@ -107,46 +106,35 @@ def _rows(before: dict[str, Cost], after: dict[str, Cost], measures: list[str]) 
         {"name": name} | _compared(before.get(name, Cost()), after.get(name, Cost()), measures)
         for name in before | after
     ]
-    return sorted(
-        rows,
-        key=lambda row: (
-            -sum(abs(row[m]["after"] - row[m]["before"]) for m in ("time_ns", "device_ns")),
-            row["name"],
-        ),
-    )
+    return sorted(rows, key=lambda row: (-_moved(row["time_ns"]) - _moved(row["device_ns"]), row["name"]))
+
+
+def _moved(pair: dict[str, float]) -> float:
+    return abs(pair["after"] - pair["before"])
 
 
 def _change(before: float, after: float) -> str:
-    return (
-        "same"
-        if before == after
-        else "new"
-        if not before
-        else "gone"
-        if not after
-        else f"{after / before - 1:+.1%}"
-    )
+    if before == after:
+        return "same"
+    return "new" if not before else "gone" if not after else f"{after / before - 1:+.1%}"
 
 
 def _from_to(before: float, after: float, unit: Callable[[float], str]) -> str:
     return f"{unit(before)} -> {unit(after)} ({_change(before, after)})"
 
 
-def _as_text(result: dict[str, Any], row_limit: int) -> list[str]:
+def _as_text(result: dict[str, Any], limit: int | None) -> list[str]:
     per_step, steps = result["per"] == "step", result["steps"]
     heading = (
         f"A typical step, of {steps['before']:,} in A and {steps['after']:,} in B"
         if per_step
         else "The whole profile"
     )
-    labels = {
-        "time_ns": "Time" if per_step else "Recorded time",
-        "device_ns": "Device time",
-        "calls": "Op calls",
-        "bytes": "Allocated",
-    }
+    labels = {name: each.label for name, each in _MEASURES.items()}
+    if not per_step:
+        labels["time_ns"] = "Recorded time"
     facts = {
-        labels[name]: _from_to(pair["before"], pair["after"], _MEASURES[name][1])
+        labels[name]: _from_to(pair["before"], pair["after"], _MEASURES[name].unit)
         for name, pair in result["total"].items()
         if any(pair.values())
     }
@@ -158,16 +146,15 @@ def _as_text(result: dict[str, Any], row_limit: int) -> list[str]:
     lines = [styled(heading, "bold"), *(f"{label:<{width}}  {fact}" for label, fact in facts.items())]
     for key, title in (("ops", "By op, in self time"), ("modules", "By module, with all that it holds")):
         if result[key]:
-            lines += ["", styled(title, "bold"), _table(result[key], row_limit)]
-    return (
-        lines + [""] * bool(result["notes"]) + [f"Note: {text.printable(note)}" for note in result["notes"]]
-    )
+            lines += ["", styled(title, "bold"), _table(result[key], limit)]
+    notes = [f"Note: {text.printable(note)}" for note in result["notes"]]
+    return lines + [""] * bool(notes) + notes
 
 
-def _table(rows: list[dict[str, Any]], row_limit: int) -> str:
-    shown = rows if row_limit < 0 else rows[:row_limit]
+def _table(rows: list[dict[str, Any]], limit: int | None) -> str:
+    shown = rows[:limit]
     columns = [text.aligned("Name", [text.label(row["name"]) for row in shown], is_text=True)]
-    for name, (title, unit) in _MEASURES.items():
+    for name, (_, unit, title, _) in _MEASURES.items():
         if not any(any(row.get(name, {}).values()) for row in rows):
             continue
         pairs = [(row[name]["before"], row[name]["after"]) for row in shown]
@@ -188,6 +175,6 @@ def _gate_lines(found: list[Regression], limit: float, per_step: bool) -> list[s
         name = text.printable(shortened(each.name, 80))
         subjects = {"total": "the step" if per_step else "the whole", "memory": f"peak memory on {name}"}
         where = " on the device" if each.measure == "device_ns" else ""
-        figures = _from_to(each.before, each.after, _MEASURES[each.measure][1])
+        figures = _from_to(each.before, each.after, _MEASURES[each.measure].unit)
         lines.append(f"- {subjects.get(each.scope, f'{each.scope} {name}')}{where}: {figures}")
     return lines

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import sys
-import textwrap
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -16,7 +15,7 @@ from ..result import Profile, recorded_by
 from .files import check_destination, open_profile
 from .terminal import OK, as_flags, progress, say, say_json, styled
 
-ROW_LIMIT = 15
+_ROW_LIMIT = 15
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -41,8 +40,8 @@ def show(
         recorded = recorded_by(profile)
         sentences, summary = verdict(recorded.overview), text.render_summary(recorded)
         tables = _tables(recorded, arguments.by, arguments.sort_by)
+    limit = row_limit(arguments)
     if arguments.json:
-        limit = None if arguments.row_limit is None or arguments.row_limit < 0 else arguments.row_limit
         fields: dict[str, Any] = {
             "verdict": sentences,
             "summary": summary,
@@ -55,12 +54,10 @@ def show(
             fields["peak_memory"] = profile.peak_memory()
         return say_json(fields | saved | (more or {}), stream)
 
-    headline, *details = map(_wrapped, sentences)
+    headline, *details = (text.wrapped(sentence, width=110) for sentence in sentences)
     lines = [styled(headline, "bold", stream), *details, summary]
     for by, table in tables.items():
-        *body, last = text.render_totals(
-            table, by, ROW_LIMIT if arguments.row_limit is None else arguments.row_limit
-        ).split("\n")
+        *body, last = text.render_totals(table, by, limit).split("\n")
         section = find_view(by).section
         title = styled(section.title if section else f"By {by}", "bold", stream)
         lines += ["", title, *body, as_flags(last) if last.startswith("... and") else last]
@@ -74,8 +71,11 @@ def saved_line(what: str, path: str) -> str:
     return f"Saved the {'page' if what == 'html' else 'profile'} to {text.printable(path)}"
 
 
-def _wrapped(sentence: str) -> str:
-    return textwrap.fill(text.printable(sentence), 110, break_long_words=False, break_on_hyphens=False)
+def row_limit(arguments: argparse.Namespace) -> int | None:
+    """None for all the rows."""
+    if arguments.row_limit is None:
+        return None if arguments.json else _ROW_LIMIT
+    return None if arguments.row_limit < 0 else arguments.row_limit
 
 
 def _tables(recorded: Recorded, views: list[str] | None, sort_by: str | None) -> dict[str, pa.Table]:

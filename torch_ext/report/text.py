@@ -45,16 +45,14 @@ def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
     view = find_view(by)
     shown = view.shown(totals, len(totals) if row_limit is None or row_limit < 0 else row_limit)
     is_tree, columns = "depth" in shown.column_names, []
-    for name in columns_to_show(totals, view):
-        if name not in shown.column_names:
-            continue
+    for name, heading in headings(totals, shown.column_names, view).items():
         is_text = pa.types.is_string(totals[name].type)
         cells = list(map(_formatter(name, is_text), shown[name].to_pylist()))
         if is_tree and is_text:
             cells = [
                 "  " * depth + cell for depth, cell in zip(shown["depth"].to_pylist(), cells, strict=True)
             ]
-        columns.append(aligned(heading(name, view), cells, is_text))
+        columns.append(aligned(heading, cells, is_text))
         if name == "self_ns" and not is_tree:
             whole = max(int(totals[name].to_numpy().sum()), 1)
             shares = [f"{value / whole:.1%}" for value in shown[name].to_pylist()]
@@ -62,13 +60,20 @@ def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
     return side_by_side(columns, hidden=len(totals) - len(shown))
 
 
-def columns_to_show(totals: pa.Table, view: View) -> list[str]:
+def headings(totals: pa.Table, shown: list[str], view: View) -> dict[str, str]:
+    """The heading of each column in ``shown`` that is worth its place."""
+
     def says_nothing(name: str) -> bool:
         if name == "kind":
             return set(totals[name].to_pylist()) == {"op"}
         return name in _HIDDEN_IF_EMPTY and name != view.name and not any(totals[name].to_pylist())
 
-    return [name for name in totals.column_names if name not in _HIDDEN and not says_nothing(name)]
+    own = {**_HEADINGS, **view.headings}
+    return {
+        name: own.get(name, name.removesuffix("_ns").replace("_", " ").capitalize())
+        for name in totals.column_names
+        if name in shown and name not in _HIDDEN and not says_nothing(name)
+    }
 
 
 def side_by_side(columns: list[list[str]], hidden: int) -> str:
@@ -90,28 +95,23 @@ def render_summary(recorded: Recorded) -> str:
 
 def render_advice(recorded: Recorded) -> str:
     findings, metadata = recorded.survey.findings, recorded.metadata
-    lines = [_wrapped("Note: ", note) for note in metadata.all_notes()]
+    lines = [wrapped(note, "Note: ") for note in metadata.all_notes()]
     if findings:
-        lines += ["", "Findings:", *(_wrapped("- ", str(finding)) for finding in findings)]
+        lines += ["", "Findings:", *(wrapped(str(finding), "- ") for finding in findings)]
         if "with_stack" not in metadata.options:
             lines.append("Record with with_stack=True to get the line of each.")
     return "\n".join(lines)
 
 
-def _wrapped(prefix: str, sentence: str) -> str:
+def wrapped(sentence: str, prefix: str = "", width: int = _WIDEST_PROSE) -> str:
     return textwrap.fill(
         printable(sentence),
-        _WIDEST_PROSE,
+        width,
         initial_indent=prefix,
         subsequent_indent=" " * len(prefix),
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def heading(name: str, view: View) -> str:
-    usual = _HEADINGS.get(name) or name.removesuffix("_ns").replace("_", " ").capitalize()
-    return view.headings.get(name, usual)
 
 
 def _formatter(name: str, is_text: bool) -> Callable[[Any], str]:
@@ -137,11 +137,9 @@ def label(value: str) -> str:
 
 
 def aligned(title: str, cells: list[str], is_text: bool) -> list[str]:
-    lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in (title, *cells)]
+    cells = [title, *cells]
+    lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in cells]
     width = max(lengths)
     pad = str.ljust if is_text else str.rjust
-    padded = [
-        pad(cell, width + len(cell) - length) for cell, length in zip((title, *cells), lengths, strict=True)
-    ]
-    padded.insert(1, "-" * width)
-    return padded
+    head, *body = [pad(cell, width + len(cell) - length) for cell, length in zip(cells, lengths, strict=True)]
+    return [head, "-" * width, *body]

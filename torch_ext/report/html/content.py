@@ -15,7 +15,7 @@ from ...events.columns import numbers, ordinals
 from ...events.memory import histories
 from ...events.metadata import Metadata
 from ...events.units import shortened
-from ..text import columns_to_show, heading, printable, render_summary
+from ..text import headings, printable, render_summary
 
 _LONGEST_NAME = 300
 _LONGEST_SENTENCE = 1000
@@ -80,8 +80,8 @@ def _table(totals: pa.Table, rows: int, view: View) -> dict[str, Any]:
     for values in shown.values():
         values[:] = [shortened(printable(v), _LONGEST_NAME) if isinstance(v, str) else v for v in values]
     whole = float(totals["self_ns"].to_numpy().sum(dtype=float)) if "self_ns" in shown else 0
-    headings = {name: heading(name, view) for name in columns_to_show(totals, view) if name in shown}
-    return {"columns": shown, "headings": headings, "count": len(totals), "self_ns": whole}
+    titles = headings(totals, list(shown), view)
+    return {"columns": shown, "headings": titles, "count": len(totals), "self_ns": whole}
 
 
 def _steps(steps: pa.Table) -> dict[str, Any]:
@@ -91,21 +91,13 @@ def _steps(steps: pa.Table) -> dict[str, Any]:
     width = int(place.max()) // _MOST_BARS + 1
     bar = place // width
     count, total = np.bincount(bar), steps["total_ns"].to_numpy()
-    first, last, slowest = (
-        np.full(len(count), number.max()),
-        np.full(len(count), number.min()),
-        np.zeros(len(count)),
-    )
-    np.minimum.at(first, bar, number)
-    np.maximum.at(last, bar, number)
-    np.maximum.at(slowest, bar, total)
+    bars = np.split(np.argsort(bar, kind="stable"), np.cumsum(count)[:-1])  # the rows of each
+    spans = [(number[rows].min(), number[rows].max()) for rows in bars]
     parts = {part: np.bincount(bar, steps[f"{part}_ns"].to_numpy()) / count for part in STEP_PARTS}
     return {
-        "labels": [
-            str(a) if a == b else f"{a} to {b}" for a, b in zip(first.tolist(), last.tolist(), strict=True)
-        ],
+        "labels": [str(first) if first == last else f"{first} to {last}" for first, last in spans],
         "parts": {part: means.round().tolist() for part, means in parts.items()},
-        "slowest": slowest.tolist(),
+        "slowest": [float(total[rows].max()) for rows in bars],
         "width": width,
         "ranks": len(np.unique(rank)),
     }
