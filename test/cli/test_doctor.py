@@ -32,7 +32,7 @@ def test_what_it_tries_on_a_mac_passes_on_the_emulator(check):
 def test_a_wrong_count_fails_its_check(monkeypatch):
     monkeypatch.setattr("torch_ext.capture.modules.ModulePaths._resolve", lambda self, module: None)
     with pytest.raises(RuntimeError, match="the calls of the first layer it gave 0, and 3 is right"):
-        checks.trials.cpu_profile()
+        checks.trials.training("cpu")
 
 
 def test_with_no_compiler_it_says_what_to_install_and_fails(cli, monkeypatch, tmp_path):

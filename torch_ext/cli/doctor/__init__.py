@@ -1,7 +1,6 @@
 """``torch-ext doctor``. This process never imports torch: each check runs in a child, which may crash."""
 
 import argparse
-import dataclasses
 import platform
 import textwrap
 
@@ -26,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> int:
     blockers = [check.name for check in checks if check.is_essential and not outcomes[check.name].works]
     if arguments.json:
         rows = [
-            {"name": check.name, "essential": check.is_essential, **dataclasses.asdict(outcomes[check.name])}
+            {"name": check.name, "essential": check.is_essential, **outcomes[check.name]._asdict()}
             for check in checks
         ]
         say_json({**about, "can_profile": not blockers, "checks": rows})
@@ -40,7 +39,7 @@ def _outcome_of(check: Check, earlier: dict[str, Outcome]) -> Outcome:
         return Outcome("skipped", f"It needs: {', '.join(missing)}.")
     with progress(f"Checking {check.name}"):
         outcome = run_in_child(check.name)
-    return outcome if outcome.works else dataclasses.replace(outcome, remedy=check.remedy)
+    return outcome if outcome.works else outcome._replace(remedy=check.remedy)
 
 
 def _line(check: Check, outcome: Outcome) -> str:

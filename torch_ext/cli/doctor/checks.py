@@ -27,6 +27,7 @@ def _on_metal(name: str, run: Callable[[], str], remedy: str) -> Check:
 
 _IS_MAC = platform.system() in _MAC
 _NO_WAITS = "Leave out wait_until_completed."
+_mps_training = partial(trials.training, "mps")
 
 CHECKS = [
     Check("versions", machine.versions, "Install a torch that torch_ext supports.", is_essential=True),
@@ -35,10 +36,10 @@ CHECKS = [
     Check("recorder library", partial(machine.library, "recorder"), needs=("versions",), is_essential=True),
     Check("emulator library", partial(machine.library, "emulator"), needs=("versions",), systems=_LINUX),
     Check("edge library", partial(machine.library, "edge"), needs=("versions",)),
-    Check("CPU profile", trials.cpu_profile, _REPORT, ("recorder library",), is_essential=True),
+    Check("CPU profile", partial(trials.training, "cpu"), _REPORT, ("recorder library",), is_essential=True),
     Check("mps device", trials.device, needs=("versions",) if _IS_MAC else ("emulator library",)),
-    Check("mps profile", trials.device_profile, _REPORT, ("recorder library", "mps device"), _IS_MAC),
-    _on_metal("waiting", trials.waiting, _NO_WAITS),
+    Check("mps profile", _mps_training, _REPORT, ("recorder library", "mps device"), _IS_MAC),
+    _on_metal("waiting", partial(_mps_training, wait_until_completed=True), _NO_WAITS),
     _on_metal("GPU errors", trials.gpu_error, _NO_WAITS),
     _on_metal("mps memory", trials.memory, "Leave out profile_memory."),
     _on_metal("clock", trials.clock, "Set TORCH_EXT_CLOCK=monotonic."),

@@ -1,6 +1,5 @@
 """Runs one check in a process of its own. Both sides are here."""
 
-import dataclasses
 import json
 import os
 import signal
@@ -9,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 from .checks import CHECKS
 from .machine import Caution
@@ -19,8 +19,7 @@ _KEPT_OUTPUT = 4000
 _HIDDEN_VARIABLES = ("TORCH_EXT_EMULATE_MPS", "TORCH_EXT_PROFILER_PORT")
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     status: str  # ok, caution, failed, crashed or skipped
     detail: str
     remedy: str = ""
@@ -53,7 +52,7 @@ def run_in_child(name: str) -> Outcome:
             ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
             return Outcome("crashed", f"Its process ended with {ending}.", output=printed)
         outcome = Outcome(*json.loads(answer.read_text()))
-        return outcome if outcome.works else dataclasses.replace(outcome, output=printed)
+        return outcome if outcome.works else outcome._replace(output=printed)
 
 
 def answer(name: str, path: str) -> None:

@@ -33,9 +33,8 @@ def compiler() -> str:
     from ..._native.build import find_compiler
 
     command = find_compiler()
-    version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout.partition("\n")[
-        0
-    ]
+    printed = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
+    version = printed.partition("\n")[0]
     trial = [*command, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
     if subprocess.run(trial, input=_CPP20, text=True).returncode:
         raise RuntimeError(

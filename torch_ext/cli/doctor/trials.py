@@ -6,8 +6,9 @@ They run on Metal where it works and on the emulated device elsewhere, and impor
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
+
+import torch_ext
 
 from ..._torch import releases
 
@@ -15,25 +16,30 @@ _STEPS = 3
 _LAYERS = 2
 
 
-def cpu_profile() -> str:
-    from ...capture.profiler import profile
+def training(device_name: str, **options: Any) -> str:
+    import torch
 
-    return _counted_training("cpu", profile)
+    profile = _with_device()[1].profiler.profile if device_name == "mps" else torch_ext.profile
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(_LAYERS))).to(device_name)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    inputs = torch.ones(4, 8, device=device_name)
+    with profile(**options) as result:
+        for _ in range(_STEPS):
+            model(inputs).sum().backward()
+            optimizer.step()
+    _expect("the steps", _calls(result, "step").total(), _STEPS)
+    _expect("the calls of the first layer", _calls(result, "module")["Sequential.0"], _STEPS)
+    for kind in ("op", "device") if device_name == "mps" else ("op",):
+        _expect(f"the {kind} rows of aten::linear", _calls(result, kind)["aten::linear"], _STEPS * _LAYERS)
+    _expect("the lost events", result.dropped, 0)
+    result.table(by="module")
+    return f"{_STEPS} training steps give the right counts, in {len(result.events):,} events."
 
 
 def device() -> str:
     torch, mps = _with_device()
     _expect("the sum of 0 to 9", torch.arange(10, device="mps").sum().item(), 45)
     return "Emulated on the CPU." if mps.is_emulated() else f"Metal, on {torch.backends.mps.get_name()}."
-
-
-def device_profile() -> str:
-    return _counted_training("mps", _with_device()[1].profiler.profile)
-
-
-def waiting() -> str:
-    mps = _with_device()[1]
-    return _counted_training("mps", lambda: mps.profiler.profile(wait_until_completed=True))
 
 
 def gpu_error() -> str:
@@ -62,15 +68,15 @@ def memory() -> str:
 
 def clock() -> str:
     """Empty spans are shorter than a tick of Apple's counter."""
-    from ...capture.annotations import annotate
-    from ...capture.profiler import profile
-
     count = 10_000
-    with profile() as result:
+    with torch_ext.profile() as result:
         for _ in range(count):
-            with annotate("outer"), annotate("inner"):
+            with torch_ext.annotate("outer"), torch_ext.annotate("inner"):
                 pass
-    _expect("the nesting", _nesting(result), {(None, "outer"): count, ("outer", "inner"): count})
+    names, parents = (result.events[column].to_pylist() for column in ("name", "parent"))
+    holders = [None if parent is None else names[parent] for parent in parents]
+    inside = Counter(zip(holders, names, strict=True))
+    _expect("the nesting", dict(inside), {(None, "outer"): count, ("outer", "inner"): count})
     return f"{count:,} pairs of empty spans nest."
 
 
@@ -112,42 +118,13 @@ def signposts() -> str:
 def _with_device() -> tuple[Any, Any]:
     import torch
 
-    from ... import mps
-
-    mps.emulate()
-    return torch, mps
-
-
-def _counted_training(device_name: str, make_profile: Callable[[], Any]) -> str:
-    import torch
-
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(_LAYERS))).to(device_name)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    inputs = torch.ones(4, 8, device=device_name)
-    with make_profile() as result:
-        for _ in range(_STEPS):
-            model(inputs).sum().backward()
-            optimizer.step()
-    _expect("the steps", _calls(result, "step").total(), _STEPS)
-    _expect("the calls of the first layer", _calls(result, "module")["Sequential.0"], _STEPS)
-    for kind in ("op", "device") if device_name == "mps" else ("op",):
-        _expect(f"the {kind} rows of aten::linear", _calls(result, kind)["aten::linear"], _STEPS * _LAYERS)
-    _expect("the lost events", result.dropped, 0)
-    result.table(by="module")
-    return f"{_STEPS} training steps give the right counts, in {len(result.events):,} events."
+    torch_ext.mps.emulate()
+    return torch, torch_ext.mps
 
 
 def _calls(result: Any, kind: str) -> Counter[str]:
     rows = result.events.select(["kind", "name"]).to_pylist()
     return Counter(row["name"] for row in rows if row["kind"] == kind)
-
-
-def _nesting(result: Any) -> dict[tuple[str | None, str], int]:
-    """How often each name is directly inside each other."""
-    names, parents = (result.events[column].to_pylist() for column in ("name", "parent"))
-    return dict(
-        Counter((None if up is None else names[up], name) for up, name in zip(parents, names, strict=True))
-    )
 
 
 def _expect(what: str, found: object, right: object) -> None:
