@@ -1,8 +1,6 @@
-"""Starts torch's own tracer, which sends signposts to Instruments, and can crash a Mac."""
+"""When to start torch's own tracer, which sends signposts to Instruments, and can crash a Mac."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
 import torch
 
@@ -11,20 +9,7 @@ from .._guest import warn_user
 from .._torch import releases
 
 
-@contextlib.contextmanager
-def tracing(signposts: bool | None, mode: str, wait_until_completed: bool) -> Iterator[None]:
-    """Keeps the tracer on for the block, if ``signposts`` and the device allow it."""
-    if not _prepare(signposts):
-        yield
-        return
-    torch.mps.profiler.start(mode, wait_until_completed)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        torch.mps.profiler.stop()
-
-
-def _prepare(signposts: bool | None) -> bool:
+def prepare(signposts: bool | None) -> bool:
     """Whether the tracer may start now."""
     if not signposts:
         return signposts is None and emulator.is_emulated()

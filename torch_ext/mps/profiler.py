@@ -41,7 +41,9 @@ def _on_device(
                 raise_if_the_jobs(error)
                 warn_user(f"{error} Only host ops are recorded.")
             else:
-                hooks.enter_context(_signposts.tracing(signposts, options.mps_mode, waits))
+                if _signposts.prepare(signposts):
+                    torch.mps.profiler.start(options.mps_mode, waits)  # type: ignore[arg-type]
+                    hooks.callback(torch.mps.profiler.stop)
                 if waits:
                     hooks.enter_context(device_errors.raised_by_synchronize())
             yield
