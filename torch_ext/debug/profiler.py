@@ -82,19 +82,10 @@ def trace(
             ``"unreachable"``, ``"busy"``, ``"idle"`` or ``"failed"``. Its ``folder`` holds the profiles of
             the others, or is None.
     """
-    from ..remote import client
+    arguments = dict(locals())  # before the import adds a name
+    from ..remote.client import Tracer
 
-    return client.trace(
-        service_addr,
-        logdir,
-        duration_ms,
-        num_tracing_attempts,
-        host_tracer_level,
-        device_tracer_level,
-        delay_ms,
-        timeout_s,
-        interval_s,
-    )
+    return Tracer(**arguments).run()
 
 
 def trace_detached(*args: Any, **kwargs: Any) -> "Future[str]":
@@ -104,9 +95,9 @@ def trace_detached(*args: Any, **kwargs: Any) -> "Future[str]":
         A :class:`concurrent.futures.Future`, whose ``result()`` gives the folder or raises the error. An
         error is also logged. A script that ends waits for a capture in progress, but for no retry.
     """
-    from ..remote import client
+    from ..remote.client import Tracer, run_detached
 
-    return client.trace_detached(*args, **kwargs)
+    return run_detached(Tracer(*args, **kwargs))
 
 
 def start_trace(log_dir: str | os.PathLike[str]) -> None:

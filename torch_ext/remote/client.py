@@ -121,12 +121,7 @@ class Tracer:
         return error
 
 
-def trace(*args: Any, **kwargs: Any) -> str:
-    return Tracer(*args, **kwargs).run()
-
-
-def trace_detached(*args: Any, **kwargs: Any) -> Future[str]:
-    tracer = Tracer(*args, **kwargs)
+def run_detached(tracer: Tracer) -> Future[str]:
     future: Future[str] = Future()
     future.set_running_or_notify_cancel()
 

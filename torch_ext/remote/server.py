@@ -6,13 +6,11 @@ import weakref
 from .._guest import raise_if_the_jobs
 from .listener import Listener
 
-LOOPBACK = "127.0.0.1"
-
 
 class Server:
     """Serves until ``stop()``, the end of a ``with`` block, garbage collection or exit."""
 
-    def __init__(self, port: int, host: str = LOOPBACK) -> None:
+    def __init__(self, port: int, host: str = "127.0.0.1") -> None:
         if not isinstance(host, str):
             raise TypeError(f"host must be a string, not {host!r}")
         if isinstance(port, bool) or not hasattr(port, "__index__") or not 0 <= port <= 65535:
