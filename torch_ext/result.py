@@ -10,6 +10,7 @@ from . import formats
 from .analysis.captures import InMemory
 from .analysis.finding import Finding
 from .analysis.recorded import Recorded
+from .analysis.verdict import verdict
 from .events import schema
 from .events.metadata import Metadata
 from .formats.files import PathLike, atomic_write
@@ -68,6 +69,10 @@ class Profile:
         recorded = self._recorded()
         body = text.render_totals(recorded.totals(by, sort_by), by, row_limit)
         return "\n".join(filter(None, (body, text.render_summary(recorded), text.render_advice(recorded))))
+
+    def verdict(self) -> list[str]:
+        """The report's opening sentences. The first says what limits the job."""
+        return verdict(self._recorded())
 
     def findings(self) -> list[Finding]:
         """Likely problems, the costliest first."""

@@ -1,6 +1,7 @@
 """Chooses the captures of one job among those that its files hold, and describes them together."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -12,9 +13,13 @@ from ..events import schema
 from ..events.columns import numbers, put
 from ..events.metadata import Metadata
 from ..events.tree import take_with_parents
+from ..events.units import format_time
+from .clocks import collective_ends, may_differ, shift_ns
 
 _SAME_END_NS = 1_000_000
-_PROCESS_FIELDS = ("rank", "host", "pid", "origin_unix_ns", "dropped")
+_PROCESS_FIELDS = ("rank", "host", "pid", "origin_unix_ns", "clock_shift_ns", "dropped")
+# What findings and views depend on, also once the ranks are saved as one.
+_SHARED_EXTRAS = ("torch", "mps_mode", "wait_until_completed", "device_time")
 
 
 class Capture(Protocol):
@@ -73,7 +78,22 @@ def choose_captures(files: Mapping[str, Capture]) -> Sequence[Capture]:
         inside = [member for member in _unmerged(path, capture) if _identity(member.metadata) not in seen]
         seen |= {_identity(member.metadata) for member in inside}
         members += inside
-    return members if len(members) == 1 else _numbered(members)
+    return members if len(members) == 1 else _aligned(_numbered(members))
+
+
+def _aligned(members: list[_Member]) -> list[_Member]:
+    """Puts each process on the first one's clock. All the captures of a process follow its first."""
+    reference = members[0].metadata
+    its_ends = functools.cache(lambda: collective_ends(members[0].read(), reference))
+    shifts = {reference.rank: 0}
+    for member in members:
+        if (own := member.metadata).rank not in shifts:
+            is_needed = may_differ(own, reference) and len(its_ends())
+            shifts[own.rank] = shift_ns(collective_ends(member.read(), own), its_ends()) if is_needed else 0
+    return [
+        member._replace(metadata=replace(member.metadata, clock_shift_ns=shifts[member.metadata.rank]))
+        for member in members
+    ]
 
 
 def _identity(own: Metadata) -> object:
@@ -84,13 +104,14 @@ def _unmerged(path: str, merged: Capture) -> Iterator[_Member]:
     """The captures that a merged profile was made of."""
     whole, read_whole = merged.metadata, functools.cache(merged.read)
     extra = {name: value for name, value in whole.extra.items() if name != "ranks"}
-    notes = [note for note in whole.notes if "ranks are here" not in note]  # that is worked out anew
+    # These notes are worked out anew.
+    notes = [note for note in whole.notes if not re.search("ranks are here|by their collectives", note)]
     shared = whole.to_dict() | {"extra": extra, "notes": notes}
     parts = [Metadata.from_dict(shared | process) for process in whole.processes()]
 
     def read(own: Metadata) -> pa.Table:
         events = read_whole()
-        start = numbers(events, "start_ns") + (whole.origin_unix_ns - own.origin_unix_ns)
+        start = numbers(events, "start_ns") + (whole.origin_unix_ns - own.aligned_origin_ns())
         # A rank may have several captures. An event belongs to the last that began before it.
         origins = sorted(
             other.origin_unix_ns - own.origin_unix_ns for other in parts if other.rank == own.rank
@@ -100,7 +121,7 @@ def _unmerged(path: str, merged: Capture) -> Iterator[_Member]:
         return take_with_parents(put(events, start_ns=start), rows)
 
     for own in parts:
-        own.duration_ns -= own.origin_unix_ns - whole.origin_unix_ns
+        own.duration_ns -= own.aligned_origin_ns() - whole.origin_unix_ns
         yield _Member(path, own, functools.partial(read, own))
 
 
@@ -126,7 +147,7 @@ def _numbered(members: list[_Member]) -> list[_Member]:
 def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metadata:
     if len(all_of) == 1:
         return replace(all_of[0], notes=[*all_of[0].notes, *notes])
-    origin = min(own.origin_unix_ns for own in all_of)
+    origin = min(own.aligned_origin_ns() for own in all_of)
     world_size = max((own.world_size or 0 for own in all_of), default=0) or None
     held = {own.rank for own in all_of}
     noted: dict[str, list[int | None]] = {}
@@ -139,21 +160,30 @@ def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metad
     if world_size and len(held) < world_size:
         missing = [rank for rank in range(min(world_size, len(held) + 9)) if rank not in held]
         notes.append(f"Only {len(held)} of {world_size} ranks are here. Missing: rank {_listed(missing)}.")
-    release = all_of[0].extra.get("torch")  # findings depend on it, also once the ranks are saved as one
-    is_shared = release is not None and all(own.extra.get("torch") == release for own in all_of)
+    if moved := sorted({own.rank or 0 for own in all_of if own.clock_shift_ns}):
+        most = format_time(max(abs(own.clock_shift_ns) for own in all_of))
+        notes.append(
+            f"The ranks' clocks differ, and were aligned by their collectives: rank {_listed(moved)} "
+            f"moved by up to {most}. That is an estimate."
+        )
+    shared = {
+        name: value
+        for name, value in all_of[0].extra.items()
+        if name in _SHARED_EXTRAS and all(own.extra.get(name) == value for own in all_of)
+    }
     return Metadata(
         source=all_of[0].source,
         host=all_of[0].host if len({own.host for own in all_of}) == 1 else "",
         world_size=world_size,
         origin_unix_ns=origin,
-        duration_ns=max(own.origin_unix_ns + own.duration_ns for own in all_of) - origin,
+        duration_ns=max(own.aligned_origin_ns() + own.duration_ns for own in all_of) - origin,
         dropped=sum(own.dropped for own in all_of),
         options=[option for option in all_of[0].options if all(option in own.options for own in all_of)],
         threads={thread: name for own in all_of for thread, name in own.threads.items()},
         notes=notes,
         extra={
             "ranks": [{name: getattr(own, name) for name in _PROCESS_FIELDS} for own in all_of],
-            **({"torch": release} if is_shared else {}),
+            **shared,
         },
     )
 

@@ -11,6 +11,7 @@ from ..events.metadata import Metadata
 from ..events.tree import inside
 from ..events.units import format_time
 from .finding import Finding
+from .utilization import DeviceTimes, device_times
 
 REPEATS = 8  # from this many on, something happens in a loop
 
@@ -33,6 +34,14 @@ class Evidence:
     @cached_property
     def on_mps(self) -> np.ndarray:
         return self.is_op & text(self.table, "device").among("mps")
+
+    @cached_property
+    def gpus(self) -> list[DeviceTimes]:
+        """Each rank's busiest device, if its times are the GPU's own."""
+        if self.metadata.device_timing() != "measured":
+            return []
+        by_busy = sorted(device_times(self.table), key=lambda times: times.busy.total())
+        return list({times.rank: times for times in by_busy}.values())
 
     @cached_property
     def line(self) -> Text:

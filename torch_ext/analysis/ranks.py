@@ -1,6 +1,5 @@
 """Splits each rank's time into computing and waiting in collectives."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import numbers, text
+from ..events.intervals import Intervals
 from ..events.tree import nearest
+from .activities import collectives
 
-# A backend's span lasts until the collective is complete. c10d's own ops start one, or wait for one.
-_BACKEND = re.compile(r"(gloo|nccl|xccl|mpi|ucc):(?!:)")
-_FRONTEND = re.compile(r"_?c10d(_functional(_autograd)?)?::|record_param_comms$")
-_KERNEL = re.compile(r"nccl|rccl", re.IGNORECASE)
+LEAST_COLLECTIVES = 2  # with fewer, nothing is known of which rank is late
 
 
 class RankTimes(NamedTuple):
@@ -31,12 +29,12 @@ class RankTimes(NamedTuple):
 
 
 def rank_times(events: pa.Table) -> Iterator[RankTimes]:
-    kind, name, parent = text(events, "kind"), text(events, "name"), numbers(events, "parent", -1)
+    kind, parent = text(events, "kind"), numbers(events, "parent", -1)
     start = numbers(events, "start_ns")
     end = start + numbers(events, "duration_ns")
     on_device = kind.among("device")
-    backend, kernel = name.where(_BACKEND.match) & ~on_device, name.where(_KERNEL.match) & on_device
-    collective = backend | (name.where(_FRONTEND.match) & ~on_device)
+    backend, frontend, kernel = collectives(events)
+    collective = backend | frontend
     # An op around a collective may be blocked in it, so only its other children count.
     computes = kind.among("op") & (nearest(parent, collective) < 0) & ~_ancestors(parent, collective)
     rank = numbers(events, "rank")
@@ -47,13 +45,12 @@ def rank_times(events: pa.Table) -> Iterator[RankTimes]:
             works = rows[on_device[rows] & ~kernel[rows]]
         else:
             counted, talks, works = rows[backend[rows]], rows[collective[rows]], rows[computes[rows]]
-        either = np.sort(np.concatenate([talks, works]))
+        working, talked = Intervals.of_rows(events, works), Intervals.of_rows(events, talks)
+        either = working | talked
         first, last = int(start[rows].min()), int(end[rows].max())
         steady = (int(end[counted[0]]), int(end[counted].max())) if len(counted) else (first, first)
-        compute, busy, talking = (_covered(start[part], end[part]) for part in (works, either, talks))
-        steady_compute, steady_busy = (
-            _covered(start[part].clip(*steady), end[part].clip(*steady)) for part in (works, either)
-        )
+        compute, busy, talking = working.total(), either.total(), talked.total()
+        steady_compute, steady_busy = (int(part.within(*np.array(steady))) for part in (working, either))
         yield RankTimes(
             rank=int(rank[rows[0]]),
             collectives=len(counted),
@@ -75,9 +72,3 @@ def _ancestors(parent: np.ndarray, marked: np.ndarray) -> np.ndarray:
         found[rows] = True
         rows = parent[rows]
     return found
-
-
-def _covered(start: np.ndarray, end: np.ndarray) -> int:
-    """The time that at least one span covers. The spans are in order of start."""
-    reached = np.maximum.accumulate(end)
-    return int((reached - np.maximum(start, np.append(start[:1], reached[:-1]))).sum())

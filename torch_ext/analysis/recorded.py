@@ -96,7 +96,8 @@ class Recorded:
         sums: list[pa.Table] = []
         for capture in self.captures:
             events = self._read(capture, placed=any(view.needs_places for view in wanted))
-            tables = [view.compute(events) for view in wanted]
+            timing = capture.metadata.device_timing()
+            tables = [view.compute(events if timing in view.timings else schema.empty()) for view in wanted]
             sums = list(map(View.added, wanted, sums, tables)) if sums else tables
             del events  # before the next is read
         pairs = zip(wanted, sums, strict=True)
@@ -107,5 +108,5 @@ class Recorded:
         if len(self.captures) == 1:
             return capture.read(placed)
         events, own = capture.read(), capture.metadata
-        start = numbers(events, "start_ns") + (own.origin_unix_ns - self.metadata.origin_unix_ns)
+        start = numbers(events, "start_ns") + (own.aligned_origin_ns() - self.metadata.origin_unix_ns)
         return put(events, start_ns=start, rank=np.full(len(events), own.rank, np.int32))

@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import Text, group, has_any, numbers, present, sum_by, text
+from ..events.launches import launched_ns, waiting_for_backward_ns
+from ..events.tree import inside, nearest
 
 
 class Sums:
@@ -28,9 +30,28 @@ class Sums:
         if has_any(self._events, "bytes"):
             costs["bytes"] = self.of("bytes", kind.among("memory") & (numbers(self._events, "bytes") > 0))
         if has_any(self._events, "flops"):
-            counted = present(self._events, "flops")
-            costs["flops"], costs["flops_ns"] = self.of("flops", counted), self.of("duration_ns", counted)
+            rows = np.flatnonzero(present(self._events, "flops"))
+            costs["flops"] = self.over(rows, numbers(self._events, "flops")[rows])
+            costs["flops_ns"] = self.over(rows, _working_ns(self._events, rows))
         return costs
+
+    def over(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return sum_by(self._groups[rows], values, self._size)
+
+
+def _working_ns(events: pa.Table, rows: np.ndarray) -> np.ndarray:
+    """The time in which these ops did their FLOPs: the device's, if they launched work."""
+    time = launched_ns(events, rows)
+    lacking = (time == 0) & text(events, "device").among("mps")[rows]
+    if lacking.any():  # only the outermost mps op has a GPU time, which those inside it share by their FLOPs
+        parent, is_op = numbers(events, "parent", -1), text(events, "kind").among("op")
+        outermost = is_op & text(events, "device").among("mps")
+        outer, which = np.unique(
+            nearest(parent, outermost & ~inside(parent, outermost))[rows[lacking]], return_inverse=True
+        )
+        flops = numbers(events, "flops")[rows[lacking]].astype(float)
+        time[lacking] = launched_ns(events, outer)[which] * (flops / np.bincount(which, flops).clip(1)[which])
+    return np.where(time > 0, time, numbers(events, "duration_ns")[rows])
 
 
 def with_rate(costs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -51,8 +72,12 @@ def by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) ->
     sums = Sums(events, groups, len(examples))
     calls = sums.count(listed)
     times = call_times(calls, *(sums.of(column, listed) for column in ("self_ns", "duration_ns")))
+    costs = sums.costs(kind)
+    if "annotation" in kinds and len(spans := np.flatnonzero(kind.among("annotation"))):
+        costs["device_ns"] = costs["device_ns"] + sums.over(spans, launched_ns(events, spans))
+        times["self_ns"] -= sums.over(spans, waiting_for_backward_ns(events, spans))
     shown = np.flatnonzero(calls)
-    figures = {name: values[shown] for name, values in (times | with_rate(sums.costs(kind))).items()}
+    figures = {name: values[shown] for name, values in (times | with_rate(costs)).items()}
     return pa.table(labels(keys, examples[shown]) | figures)
 
 

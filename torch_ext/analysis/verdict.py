@@ -1,32 +1,95 @@
-"""The verdict: a few sentences on where a profile's time went, for the terminal and the page alike."""
+"""The verdict: a few sentences on what limits a job, for the terminal and the page alike.
 
-from collections.abc import Mapping
+Each share that it gives is read from a view's own shares, so it equals the one in the table.
+"""
+
+from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ..events.steps import PHASES
 from ..events.units import format_time, shortened
+from .activities import SYNCHRONIZATION
+from .ranks import LEAST_COLLECTIVES
+from .recorded import Recorded
+from .utilization import CAUSES, LEAST_LOST
+from .views import find_view
 
 STEP_PARTS = (*PHASES, "other")
 _PART_NAMES = {"data": "data loading", "optimizer": "the optimizer"}
 _LONGEST_NAME = 80
+_WRAPPER_SHARE = 0.9  # a module that holds others, and this much of the time, stands for the whole model
+
+Row = dict[str, Any]
 
 
-def verdict(totals: Mapping[str, pa.Table]) -> list[str]:
-    """From the totals by view. The headline comes first."""
+def verdict(recorded: Recorded) -> list[str]:
+    """The headline comes first."""
+    totals = {by: find_view(by).with_shares(table) for by, table in recorded.overview.items()}
+    rows = defaultdict(list, {by: table.to_pylist() for by, table in totals.items() if by != "step"})
+    kernels = (
+        rows["device"] if rows["utilization"] and recorded.metadata.device_timing() == "measured" else []
+    )
     sentences = [
+        *(_on_gpu(rows) if kernels else ()),
         _on_steps(totals["step"]),
-        _heaviest(
-            totals["op"].filter(np.array(totals["op"]["kind"].to_pylist(), str) == "op"),
-            "name",
-            "op",
-            "in ops",
-        ),
-        _heaviest(totals["device"], "name", "device event", "on the device"),
-        _heaviest(totals["module"], "module", "layer", "in modules") if "module" in totals else None,
+        _on_ranks(recorded, rows["rank"]),
+        _on_ops(rows["op"], kernels),
+        _on_kernels(kernels) if kernels else None,
+        _on_layers(rows["module"], kernels),
     ]
     return [sentence for sentence in sentences if sentence] or ["No op ran during this profile."]
+
+
+def _on_gpu(rows: dict[str, list[Row]]) -> list[str]:
+    """Speaks of the busiest device of the median rank."""
+    by_busy = sorted(rows["utilization"], key=lambda row: row["busy_ns"])
+    busiest = sorted({row["rank"]: row for row in by_busy}.values(), key=lambda row: row["busy_share"])
+    gpu = busiest[len(busiest) // 2]
+    name = gpu["device"] + f" of rank {gpu['rank']}" * (len(busiest) > 1)
+    own = (row for row in rows["idle"] if (row["device"], row["rank"]) == (gpu["device"], gpu["rank"]))
+    idle = defaultdict(int, {row["cause"]: row["idle_ns"] for row in own})
+    start_up = idle.pop("start-up", 0)
+    sentences = _on_limit(gpu, name, idle, gpu["window_ns"] - start_up)
+    if len(busiest) == 1 and sentences[0].startswith("The GPU"):
+        sentences += _on_waiting(rows["op"], gpu["window_ns"])
+    if (share := start_up / max(gpu["window_ns"], 1)) > 0.05:
+        sentences.append(f"That leaves aside the start-up, in which it is idle for {share:.0%} of the time.")
+    return sentences
+
+
+def _on_limit(gpu: Row, name: str, idle: dict[str, int], steady_ns: int) -> list[str]:
+    """The time in which the GPU computes nothing is lost. The largest part of that names the limit."""
+    window, exposed = f"of the {format_time(gpu['window_ns'])}", gpu["exposed_communication_ns"]
+    copying = gpu["busy_ns"] - gpu["compute_ns"] - exposed
+    lost = {**idle, "communication": idle["communication"] + exposed, "copy": idle["copy"] + copying}
+    cause = max(lost, key=lost.__getitem__)
+    if sum(lost.values()) <= LEAST_LOST * steady_ns:
+        return [f"The GPU is the limit: {name} is busy for {gpu['busy_share']:.0%} {window}."]
+    if cause == "communication" and exposed >= idle[cause]:
+        share = gpu["exposed_communication_share"]
+        return [f"Communication is the limit: {name} does nothing else for {share:.0%} {window}."]
+    if cause == "copy" and copying >= idle[cause]:
+        return [f"Copying is the limit: {name} does nothing else for {format_time(copying)} {window}."]
+    headline, doing, _ = CAUSES[cause]
+    opening = f"{headline}: the GPU ({name}) is idle for {gpu['idle_share']:.0%} {window}."
+    if idle[cause] > 0.95 * gpu["idle_ns"]:
+        return [opening, f"Meanwhile the host {doing}."]
+    return [
+        opening,
+        f"It is idle for {idle[cause] / gpu['window_ns']:.0%} of the time while the host {doing}.",
+    ]
+
+
+def _on_waiting(ops: list[Row], window_ns: int) -> list[str]:
+    waits = [row for row in ops if row["kind"] == "runtime" and SYNCHRONIZATION.search(row["name"])]
+    return [
+        f"The host waits for it in {_short(row['name'])}, for {format_time(row['total_ns'])}."
+        for row in waits[:1]
+        if row["total_ns"] > 0.1 * window_ns
+    ]
 
 
 def _on_steps(steps: pa.Table) -> str | None:
@@ -45,10 +108,53 @@ def _on_steps(steps: pa.Table) -> str | None:
     return f"{opening}, {spent[part] / sum(spent.values()):.0%} of it in {_PART_NAMES.get(part, part)}."
 
 
-def _heaviest(totals: pa.Table, label: str, thing: str, where: str) -> str | None:
-    time = totals["self_ns"].to_numpy().astype(float)
-    if not time.any():
+def _on_ranks(recorded: Recorded, ranks: list[Row]) -> str | None:
+    late = [finding for finding in recorded.survey.findings if finding.kind == "straggler"]
+    if late:
+        return late[0].message
+    if (known := sum(row["collectives"] >= LEAST_COLLECTIVES for row in ranks)) < 2:
         return None
-    name = shortened(totals[label][int(time.argmax())].as_py(), _LONGEST_NAME)
-    share = time.max() / time.sum()
-    return f"The costliest {thing} is {name}, with {share:.0%} of the {format_time(time.sum())} {where}."
+    are_all = known >= (recorded.metadata.world_size or 0)
+    return "No rank holds up the others" + (
+        "." if are_all else f", among the {known:,} that can be compared."
+    )
+
+
+def _on_ops(rows: list[Row], kernels: list[Row]) -> str | None:
+    ops = [row for row in rows if row["kind"] == "op"]
+    measure, whole = ("device", "the ops' GPU time") if kernels else ("self", "all self time")
+    time = sum(row[f"{measure}_ns"] for row in ops)
+    if 2 * time <= sum(row["self_ns"] for row in kernels):  # ops explain too little, as in a graph's replay
+        return None
+    top = max(ops, key=lambda row: row[f"{measure}_ns"])
+    return f"The costliest op is {_short(top['name'])}, with {top[f'{measure}_share']:.0%} of {whole}."
+
+
+def _on_kernels(kernels: list[Row]) -> str | None:
+    top = max(kernels, key=lambda row: row["self_ns"])
+    if top["device"] == "mps":  # its rows are ops, which have their own sentence
+        return None
+    return f"The costliest kernel is {_short(top['name'])}, with {top['self_share']:.0%} of all kernel time."
+
+
+def _on_layers(modules: list[Row], kernels: list[Row]) -> str | None:
+    """A layer is a module that does at least half of its work itself, and not through other modules."""
+    measure, whole = ("device", "GPU time") if kernels else ("total", "time")
+    held: dict[str, int] = defaultdict(int)  # the device time of each module's children
+    for row in modules:
+        held[row["module"].rpartition(".")[0]] += row["device_ns"]
+
+    def is_layer(row: Row) -> bool:
+        own = row["device_ns"] - held.get(row["module"], 0) if kernels else row["self_ns"]
+        is_wrapper = row["module"] in held and row[f"{measure}_share"] >= _WRAPPER_SHARE
+        return 0 < row[f"{measure}_ns"] <= 2 * own and not is_wrapper
+
+    top = max(filter(is_layer, modules), key=lambda row: row[f"{measure}_ns"], default=None)
+    if top is None or 4 * held[""] < sum(row["self_ns"] for row in kernels):  # modules explain too little
+        return None
+    share = top[f"{measure}_share"]
+    return f"The costliest layer is {_short(top['module'])}, with {share:.0%} of the {whole} in modules."
+
+
+def _short(name: str) -> str:
+    return shortened(name, _LONGEST_NAME)

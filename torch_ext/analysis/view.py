@@ -1,11 +1,12 @@
 """What a view declares, and how its totals are ordered and added up."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ..events.columns import nullable
 from ..events.metadata import Metadata
 
 _ASCENDING = ("step", "rank", "start_ns", "depth")
@@ -19,6 +20,10 @@ _ALIASES = {
     "self_device_time_total": "device_ns",
     "self_cpu_memory_usage": "bytes",
 }
+
+
+def sum_of(column: str, totals: pa.Table, rows: np.ndarray | slice = slice(None)) -> dict[str, float]:
+    return {column: totals[column].to_numpy()[rows].sum(dtype=float)} if column in totals.column_names else {}
 
 
 class Section(NamedTuple):
@@ -38,10 +43,22 @@ class View(NamedTuple):
     keys: tuple[str, ...] = ()  # rows of several captures are added where these agree; never if there is none
     needs: str | None = None  # an option of the capture
     needs_places: bool = True  # whether it reads module, stack, line, phase or step
+    timings: tuple[str, ...] = ("measured", "waited", "dispatch")  # the device times that it can read
     section: Section | None = None
     headings: Mapping[str, str] = {}  # for columns whose usual heading would mislead
     arrange: Callable[[pa.Table], pa.Table] = lambda totals: totals  # after sorting
     shown: Callable[[pa.Table, int], pa.Table] = lambda totals, limit: totals.slice(0, limit)  # for reading
+    # For each column that is also shown as a share, what it is a share of.
+    wholes: Callable[[pa.Table], Mapping[str, Any]] = lambda totals: sum_of("self_ns", totals)
+
+    def with_shares(self, totals: pa.Table) -> pa.Table:
+        """Adds ``self_share`` after ``self_ns``, and so on, for tables and the verdict alike."""
+        for name, whole in self.wholes(totals).items():
+            shares = totals[name].to_numpy() / np.maximum(whole, 1)
+            share = nullable(shares, ~np.isnan(shares))
+            place = totals.column_names.index(name) + 1
+            totals = totals.add_column(place, f"{name.removesuffix('_ns')}_share", share)
+        return totals
 
     def ordered(self, totals: pa.Table, sort_by: str | None, metadata: Metadata) -> pa.Table:
         """Text and numbering ascend, and quantities descend."""

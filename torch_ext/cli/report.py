@@ -38,7 +38,7 @@ def show(
             profile.export_html(arguments.html)
             saved = saved | {"html": arguments.html}
         recorded = recorded_by(profile)
-        sentences, summary = verdict(recorded.overview), text.render_summary(recorded)
+        sentences, summary = verdict(recorded), text.render_summary(recorded)
         tables = _tables(recorded, arguments.by, arguments.sort_by)
     limit = row_limit(arguments)
     if arguments.json:

@@ -89,6 +89,20 @@ def launched_ns(events: pa.Table, spans: np.ndarray) -> np.ndarray:
     return sums
 
 
+def waiting_for_backward_ns(events: pa.Table, spans: np.ndarray) -> np.ndarray:
+    """The self time of each span in which it only waits for autograd's threads, whose ops show that time."""
+    thread, waited = numbers(events, "thread"), np.zeros(len(spans), np.int64)
+    if thread.min() == thread.max():
+        return waited
+    tasks = np.flatnonzero(text(events, "kind").among("op") & ~present(events, "parent"))
+    called = on_calling_thread(events, Moments.at_start_of(events, tasks))
+    moved = called.thread != thread[tasks]
+    if moved.any():
+        waiter = enclosing(events, Moments(*(values[moved] for values in called)))
+        waited = sum_by(waiter, numbers(events, "duration_ns")[tasks[moved]], len(events) + 1)[spans]
+    return np.minimum(waited, numbers(events, "self_ns")[spans])
+
+
 def _by_thread(asking: Moments, others: Moments) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each thread that has some of both, the places of its moments in each."""
     size = len(asking.time)

@@ -23,12 +23,16 @@ class Metadata:
     rank: int | None = None  # None outside a distributed job
     world_size: int | None = None
     origin_unix_ns: int = 0  # the wall-clock time at which start_ns is 0
+    clock_shift_ns: int = 0  # among other ranks: what its collectives show that its clock is behind by
     duration_ns: int = 0
     dropped: int = 0  # events lost to a limit
     options: list[str] = field(default_factory=list)  # those of OPTIONS that were on
     threads: dict[int, str] = field(default_factory=dict)  # names, by the thread column
     notes: list[str] = field(default_factory=list)  # sentences that every table and export shows
     extra: dict[str, Any] = field(default_factory=dict)  # anything else that JSON can hold
+
+    def aligned_origin_ns(self) -> int:
+        return self.origin_unix_ns + self.clock_shift_ns
 
     def all_notes(self) -> list[str]:
         if not self.dropped:

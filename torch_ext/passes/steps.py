@@ -111,6 +111,8 @@ def assign_phases(events: pa.Table) -> pa.Table:
     name, parent = text(events, "name"), numbers(events, "parent", -1)
     phases = [_phase_begun_by(value) if value.startswith(_BEGIN_A_PHASE) else -1 for value in name.values]
     begun = look_up(np.array([*phases, -1], np.int8), name.codes)
+    if "backward" in text(events, "phase").values:  # an old trace's reader has marked its nodes
+        begun[text(events, "phase").among("backward")] = PHASES.index("backward")
     forward = text(events, "kind").among("module") | text(events, "phase").among("forward")
     # Phases are settled among the few rows that can begin one. The others follow the nearest of those.
     markers = np.flatnonzero((begun >= 0) | forward)

@@ -23,6 +23,8 @@ _HIDDEN_IF_EMPTY = {
     "calls",
     "backward_ns",
     "device_ns",
+    "communication_ns",
+    "exposed_communication_ns",
     "bytes",
     "flops",
     "flops_per_s",
@@ -41,8 +43,10 @@ def printable(value: str) -> str:
 
 def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
     if len(totals) == 0:
-        return f"No events to show by {by}."
+        advice = " They need the GPU's own times: record with device_time=True."
+        return f"No events to show by {by}." + advice * ("dispatch" not in find_view(by).timings)
     view = find_view(by)
+    totals = view.with_shares(totals)
     shown = view.shown(totals, len(totals) if row_limit is None or row_limit < 0 else row_limit)
     is_tree, columns = "depth" in shown.column_names, []
     for name, heading in headings(totals, shown.column_names, view).items():
@@ -53,10 +57,6 @@ def render_totals(totals: pa.Table, by: str, row_limit: int | None) -> str:
                 "  " * depth + cell for depth, cell in zip(shown["depth"].to_pylist(), cells, strict=True)
             ]
         columns.append(aligned(heading, cells, is_text))
-        if name == "self_ns" and not is_tree:
-            whole = max(int(totals[name].to_numpy().sum()), 1)
-            shares = [f"{value / whole:.1%}" for value in shown[name].to_pylist()]
-            columns.append(aligned("Self %", shares, is_text=False))
     return side_by_side(columns, hidden=len(totals) - len(shown))
 
 
@@ -66,11 +66,12 @@ def headings(totals: pa.Table, shown: list[str], view: View) -> dict[str, str]:
     def says_nothing(name: str) -> bool:
         if name == "kind":
             return set(totals[name].to_pylist()) == {"op"}
+        name = name.replace("_share", "_ns")
         return name in _HIDDEN_IF_EMPTY and name != view.name and not any(totals[name].to_pylist())
 
     own = {**_HEADINGS, **view.headings}
     return {
-        name: own.get(name, name.removesuffix("_ns").replace("_", " ").capitalize())
+        name: own.get(name, name.removesuffix("_ns").replace("_share", " %").replace("_", " ").capitalize())
         for name in totals.column_names
         if name in shown and name not in _HIDDEN and not says_nothing(name)
     }
@@ -119,6 +120,8 @@ def _formatter(name: str, is_text: bool) -> Callable[[Any], str]:
         return lambda value: "" if value is None else label(value)
     if name in ("step", "rank"):
         return str
+    if name.endswith("_share"):
+        return lambda value: f"{value:.1%}" if value else "-"
     unit: Callable[[float], str] = "{:,}".format
     if name.endswith("_ns"):
         unit = format_time

@@ -5,10 +5,9 @@ import numpy as np
 from ...events.metadata import Metadata
 from ...events.units import format_time
 from ..finding import MOST_OF_A_KIND, Check, Finding
-from ..ranks import RankTimes, rank_times
+from ..ranks import LEAST_COLLECTIVES, RankTimes, rank_times
 
 _LEAST_GAP = 0.1  # of the time: a smaller difference in waiting is noise
-_LEAST_COLLECTIVES = 2
 
 
 def _judge(clues: Sequence[tuple[int | None, RankTimes]], metadata: Metadata) -> list[Finding]:
@@ -17,7 +16,7 @@ def _judge(clues: Sequence[tuple[int | None, RankTimes]], metadata: Metadata) ->
     for _, own in clues:  # a rank may have several captures
         sums[own.rank] = sums.get(own.rank, 0) + np.array(own[1:], np.int64)
     times = [RankTimes(rank, *values.tolist()) for rank, values in sums.items()]
-    ranks = [own for own in times if own.collectives >= _LEAST_COLLECTIVES and own.steady_ns]
+    ranks = [own for own in times if own.collectives >= LEAST_COLLECTIVES and own.steady_ns]
     ranks.sort(key=_waiting_share)
     if len(ranks) < 2:
         return []

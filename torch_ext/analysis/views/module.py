@@ -1,10 +1,12 @@
 import numpy as np
 import pyarrow as pa
 
-from ...events.columns import put, text
+from ...events.columns import numbers, put, text
+from ...events.tree import nearest
+from ..activities import collectives
 from ..paths import rolled_up, with_holders
 from ..sums import Sums, with_rate
-from ..view import Section, View
+from ..view import Section, View, sum_of
 
 
 def _by_module(events: pa.Table) -> pa.Table:
@@ -13,13 +15,20 @@ def _by_module(events: pa.Table) -> pa.Table:
     host = ~kind.among("device")
     self_ns = sums.of("self_ns", host)
     backward_ns = sums.of("self_ns", host & text(events, "phase").among("backward"))
+    backend, frontend, kernels = collectives(events)
+    on_host = backend | frontend
+    host_ns = sums.of("self_ns", nearest(numbers(events, "parent", -1), on_host) >= 0) if on_host.any() else 0
+    kernel_ns = sums.of("self_ns", kernels) if kernels.any() else 0
     figures = {
         "calls": sums.count(kind.among("module")),
         "forward_ns": self_ns - backward_ns,
         "backward_ns": backward_ns,
-        "self_ns": self_ns,
+        "self_ns": self_ns - host_ns,
         "total_ns": self_ns,
     } | sums.costs(kind)
+    # A collective is no work of the layer that starts it. On a GPU, the host's part of it is only a launch.
+    figures["device_ns"] = figures["device_ns"] - kernel_ns
+    figures["communication_ns"] = np.zeros_like(self_ns) + (kernel_ns if kernels.any() else host_ns)
 
     used = np.flatnonzero(sums.count(module.codes >= 0))
     paths = [module.values[code] for code in used.tolist()]
@@ -56,6 +65,11 @@ def _heaviest(totals: pa.Table, limit: int) -> pa.Table:
     )
 
 
+def _wholes(totals: pa.Table) -> dict[str, float]:
+    roots = totals["depth"].to_numpy() == 0
+    return sum_of("total_ns", totals, roots) | sum_of("device_ns", totals, roots)
+
+
 VIEW = View(
     "module",
     "module, as a tree. All but calls and self time include children",
@@ -66,4 +80,5 @@ VIEW = View(
     section=Section(30, "By module", "Modules"),
     arrange=_in_tree_order,
     shown=_heaviest,
+    wholes=_wholes,
 )

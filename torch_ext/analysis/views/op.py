@@ -1,7 +1,18 @@
 from functools import partial
 
+import numpy as np
+import pyarrow as pa
+
 from ..sums import by_name
-from ..view import Section, View
+from ..view import Section, View, sum_of
+
+
+def _wholes(totals: pa.Table) -> dict[str, object]:
+    """An annotation's device time repeats that of its ops, so it has no share."""
+    is_op = np.array(totals["kind"].to_pylist(), str) == "op"
+    on_device = np.where(is_op, sum_of("device_ns", totals, is_op)["device_ns"], np.nan)
+    return {**sum_of("self_ns", totals), "device_ns": on_device}
+
 
 VIEW = View(
     "op",
@@ -11,4 +22,5 @@ VIEW = View(
     keys=("name", "kind"),
     needs_places=False,
     section=Section(20, "By op", "Ops"),
+    wholes=_wholes,
 )

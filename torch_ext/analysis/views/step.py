@@ -2,6 +2,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...events.columns import numbers, sum_by, text
+from ...events.launches import launched_ns
 from ...events.steps import PHASES, step_of_rows
 from ..view import Section, View
 
@@ -22,7 +23,9 @@ def _by_step(events: pa.Table) -> pa.Table:
         rows = np.flatnonzero(counted & phase.among(name) & (on_own_thread | (name == "backward")))
         spent = np.minimum(sum_by(owner[rows], numbers(events, "self_ns")[rows], len(steps)), left)
         columns[f"{name}_ns"], left = spent, left - spent
-    return pa.table(columns | {"other_ns": left, "start_ns": start[steps]})
+    return pa.table(
+        columns | {"other_ns": left, "device_ns": launched_ns(events, steps), "start_ns": start[steps]}
+    )
 
 
 VIEW = View(

@@ -11,6 +11,7 @@ from ...events import schema
 from ...events.columns import Text, group, has_any, nullable, text
 from ...events.metadata import Metadata, options_shown_by
 from ...events.schema import FRAME
+from ...events.steps import BACKWARD_PREFIX, LOADER_PREFIX
 from .. import chrome
 from .gather import Gathered, Head, integer
 from .source import TraceError
@@ -90,6 +91,10 @@ def _kind(head: Head) -> str | None:
     if head.pid == "CUDA functions":  # torch.autograd.profiler, before Kineto
         return "device"
     kind = "runtime" if category.endswith(("runtime", "_driver")) else _KINDS.get(category, "annotation")
+    if category == "operator" and name.startswith(
+        (LOADER_PREFIX, "Optimizer.")
+    ):  # annotations had no category
+        return "annotation"
     return "step" if kind in ("op", "annotation") and _STEP.fullmatch(name) else kind
 
 
@@ -164,7 +169,12 @@ def _add_their_columns(
         forward_thread = gathered.array("forward_thread")
         columns["sequence"] = _present(_sequence_keys(sequence, forward_thread, columns["thread"]))
         # What autograd recorded is forward, even outside a module.
-        columns["phase"] = Text(np.where((sequence >= 0) & (forward_thread <= 0), 0, -1), ["forward"])
+        phase = np.where((sequence >= 0) & (forward_thread <= 0), 0, -1)
+        if not name.starting(BACKWARD_PREFIX).any():  # before torch 1.10, no span of the engine holds a node
+            phase[
+                ((sequence >= 0) & (forward_thread > 0)) | name.among("torch::autograd::AccumulateGrad")
+            ] = 1
+        columns["phase"] = Text(phase, ["forward", "backward"]).compacted()
     if gathered.has("concrete"):  # only a convolution's FLOPs depend on more than shapes
         concrete = gathered.text("concrete", bytes.decode)
         used, codes = np.unique(

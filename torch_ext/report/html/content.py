@@ -46,7 +46,7 @@ class Content:
         return {
             "origin": _sentence(_origin(metadata)),
             "summary": _sentence(render_summary(self._recorded)),
-            "verdict": list(map(_sentence, verdict(self._totals))),
+            "verdict": list(map(_sentence, verdict(self._recorded))),
             "notes": list(map(_sentence, notes)),
             "findings": findings,
             "sections": [self._section(view, rows) for view in in_report()],

@@ -1,0 +1,52 @@
+"""Tells from their names which events are collectives, copies and waits for the device."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from ..events.columns import numbers, text
+
+# A backend's span lasts until the collective is complete. c10d's own ops start one, or wait for one.
+_BACKEND = re.compile(r"(gloo|nccl|xccl|mpi|ucc):(?!:)")
+_FRONTEND = re.compile(r"_?c10d(_functional(_autograd)?)?::|record_param_comms$")
+# NCCL and its ports, NVSHMEM, DeepEP, and the all-reduce of vLLM and SGLang.
+_COMMUNICATION_KERNEL = re.compile(
+    r"nccl|rccl|msccl|nvshmem|deep_ep::|::ep::|cross_device_reduce", re.IGNORECASE
+)
+SYNCHRONIZATION = re.compile(r"synchronize", re.IGNORECASE)
+# Metal must have their result, or its size, before they return.
+_WAITING_OPS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount")
+_LEAST_BLOCKED_NS = 100_000  # a shorter call to copy only queues the copy
+
+
+def collectives(events: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Whether each row is a backend's span, one of c10d's ops, or a kernel that communicates."""
+    name, on_device = text(events, "name"), text(events, "kind").among("device")
+    backend, frontend = (name.where(pattern.match) & ~on_device for pattern in (_BACKEND, _FRONTEND))
+    return backend, frontend, name.where(_COMMUNICATION_KERNEL.search) & on_device
+
+
+def is_device_copy(events: pa.Table) -> np.ndarray:
+    """For device rows: whether it copies or fills memory."""
+    by_name = text(events, "name").starting("Memcpy", "Memset")
+    return by_name | text(events, "attributes").where(lambda value: '"copy": "to_' in value)
+
+
+def blocking_copies(events: pa.Table) -> np.ndarray:
+    """The calls in which the host waits until a copy is done."""
+    kind, name = text(events, "kind"), text(events, "name")
+    is_long = numbers(events, "duration_ns") >= _LEAST_BLOCKED_NS
+    found = kind.among("runtime") & name.where(lambda value: "Memcpy" in value) & is_long
+    waits = np.flatnonzero(kind.among("runtime") & name.where(SYNCHRONIZATION.search))
+    found[waits] = np.append(name.among("aten::copy_"), False)[numbers(events, "parent", -1)[waits]]
+    blocks = text(events, "attributes").where(lambda value: '"non_blocking": false' in value)
+    return found | (kind.among("op") & blocks)
+
+
+def synchronizations(events: pa.Table) -> np.ndarray:
+    """The calls, other than copies, in which the host waits for the device."""
+    kind, name = text(events, "kind"), text(events, "name")
+    on_mps = kind.among("op") & text(events, "device").among("mps")
+    waiting_ops = on_mps & name.among(*(f"aten::{op}" for op in _WAITING_OPS))
+    return waiting_ops | (kind.among("runtime") & name.where(SYNCHRONIZATION.search))

@@ -1,0 +1,28 @@
+from collections.abc import Iterator
+
+from ...events.columns import numbers
+from ...events.units import format_time
+from ..evidence import Evidence
+from ..finding import Check, Finding
+from ..utilization import CAUSES, LEAST_LOST, idleness
+
+
+def _look(events: Evidence) -> Iterator[Finding]:
+    for gpu in events.gpus:
+        idle = idleness(events.table, gpu)
+        steady = {cause: ns for cause, ns in idle.ns.items() if cause != "start-up"}
+        if sum(steady.values()) <= LEAST_LOST * (gpu.window_ns - idle.start_up_ns):
+            continue
+        cause = max(steady, key=steady.__getitem__)
+        line = module = None
+        if (rows := idle.rows.get(cause)) is not None:
+            start = numbers(events.table, "start_ns")[rows]
+            line, module = events.place(rows, gpu.idle.within(start, start + events.duration[rows]))
+        message = (
+            f"{gpu.device} is idle for {gpu.idle.total() / gpu.window_ns:.0%} of the time, "
+            f"and for {format_time(steady[cause])} of that the host {CAUSES[cause].doing}."
+        )
+        yield Finding("device_idle", message, CAUSES[cause].remedy, steady[cause], 0, line, module)
+
+
+CHECK = Check(f"A GPU is idle for over {LEAST_LOST:.0%} of the time after the job's start-up.", _look)
