@@ -104,7 +104,7 @@ def _reply(profile: Profile, zero_ns: int, order: Order) -> Chunks:
     _check(order)
     saved = io.BytesIO()
     parquet.write_profile(profile.events, recorded_by(profile).metadata, saved)
-    tools[protocol.PROFILE_TOOL] = [saved.getbuffer()]
+    tools[protocol.PROFILE_TOOL] = [saved.getvalue()]  # no copy, and unlike a view it needs no open file
     # The protobuf library would copy the data, holding the GIL.
     entries = [
         wire.enclosed(6, [wire.string(1, name), *wire.enclosed(2, data)]) for name, data in tools.items()
