@@ -27,7 +27,9 @@ os.environ["PYTHONWARNINGS"] = f"error:{BUG}"
 
 def pytest_sessionstart():
     torch.set_num_threads(1)
-    _native.load("recorder")  # so that no test's subprocess has to compile it
+    # Built now, so that no test's subprocess has to compile them within its time limit.
+    _native.load("recorder")
+    subprocess.run([sys.executable, "-c", "import torch_ext; torch_ext.mps.emulate()"], check=True)
 
 
 def needs_mps(item):

@@ -26,7 +26,7 @@ class Profile:
     :class:`profile`, :func:`load` and the other profilers make these. Printing one shows its table.
     """
 
-    def __init__(self, recorded: Recorded | None = None, /) -> None:
+    def __init__(self, recorded: Recorded | None = None) -> None:
         self._value = recorded or Recorded([InMemory(schema.empty(), Metadata())])
 
     def _recorded(self) -> Recorded:
