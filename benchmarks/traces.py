@@ -1,8 +1,9 @@
-"""Reading a 300 MB trace, writing one, the size of the page, and the command's start-up.
+"""Reading a 300 MB trace, writing one, utilization, the size of the page, and the command's start-up.
 
 Run: python benchmarks/traces.py
 """
 
+import functools
 import json
 import re
 import statistics
@@ -19,6 +20,7 @@ import torch
 from harness import warm_step
 
 import torch_ext
+from torch_ext.events.metadata import Metadata
 from torch_ext.result import from_rows, recorded_by
 
 TRACE_BYTES = 300_000_000
@@ -98,6 +100,31 @@ def repeated(profile: torch_ext.Profile, events: int) -> torch_ext.Profile:
     return from_rows(pa.concat_tables(copies), recorded_by(profile).metadata)
 
 
+def show_utilization() -> None:
+    """A million kernels on two streams, each with its op and its launch."""
+    start = np.arange(MILLION) * 20_000
+    parts = [("op", "aten::mm", 0, 9000, 1), ("runtime", "cudaLaunchKernel", 2000, 4000, 1)]
+    parts += [("device", "gemm", 8000, 12_000, 7 + np.arange(MILLION) % 2)]
+    tables = [
+        pa.table(
+            {"kind": pa.repeat(kind, MILLION), "name": pa.repeat(name, MILLION), "start_ns": start + after}
+            | {"duration_ns": np.full(MILLION, length), "thread": np.full(MILLION, thread)}
+            | {"correlation": start, "external": pa.nulls(MILLION, pa.int64())}
+        )
+        for kind, name, after, length, thread in parts
+    ]
+    seconds: dict[str, list[float]] = {"device": [], "utilization": []}
+    for by in [*seconds] * 3:
+        profile = from_rows(pa.concat_tables(tables), Metadata())
+        seconds[by].append(timed(functools.partial(profile.table, by), 1))
+    table, utilization = map(statistics.median, seconds.values())
+    alone = timed(lambda: profile.totals("utilization"), 3)
+    print(
+        f"a million device rows: their table {table:.2f} s, utilization {utilization:.2f} s "
+        f"(target: at most 0.2 more); its totals alone {alone:.2f} s"
+    )
+
+
 def main(folder: Path) -> None:
     trace, export, page = folder / "trace.json", folder / "export.json", folder / "page.html"
 
@@ -135,6 +162,7 @@ def main(folder: Path) -> None:
         f"page of {len(full.events):,} events: "
         f"{page.stat().st_size / MILLION:.2f} MB (target: under 2), {seconds:.1f} s"
     )
+    show_utilization()
     command = [sys.executable, "-m", "torch_ext", "--help"]
     print(f"torch-ext --help: {timed(lambda: subprocess.check_output(command), 9):.3f} s (target: under 0.3)")
 

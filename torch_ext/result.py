@@ -131,6 +131,7 @@ def from_rows(
 
 def export(profile: Profile, format_name: str, path: PathLike) -> str:
     """Writes one of ``formats.FORMATS``, and returns where the result is."""
+    formats.refuse_foreign_name(path)
     chosen, recorded = formats.FORMATS[format_name], recorded_by(profile)
     recorded.metadata.require(chosen.needs, f"The {format_name} format")
     if chosen.writer is not None:

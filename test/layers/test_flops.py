@@ -108,3 +108,20 @@ def test_constructed_ops_of_a_mac_and_their_rate(name, shapes, arguments, flops)
     details = {"shapes": json.dumps(shapes), "attributes": json.dumps({"arguments": arguments})}
     row = totals(constructed([(f"aten::{name}", 0, 1000, details)]))[f"aten::{name}"]
     assert (row["flops"], row["flops_per_s"]) == (flops, flops * 1e6)
+
+
+def test_tensor_parallel_flops_count_the_local_shard_once(run_python):
+    result = run_python("""
+        import torch, torch_ext
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        layer = parallelize_module(torch.nn.Linear(8, 8), init_device_mesh("cpu", (2,)), ColwiseParallel())
+        for _ in range(2):  # the first call also runs on fake tensors
+            with torch_ext.profile(with_flops=True) as prof:
+                layer(torch.ones(4, 8)).sum().backward()
+            print(prof.events["flops"].drop_null().to_pylist())
+    """)
+    assert result.stdout == f"{[2 * 4 * 8 * 4] * 2}\n" * 2

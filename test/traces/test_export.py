@@ -2,6 +2,8 @@
 
 import collections
 import json
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
@@ -10,6 +12,7 @@ from hta.trace_analysis import TraceAnalysis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from real_perfetto import Perfetto
+from support import constructed
 
 import torch_ext
 from torch_ext.events.metadata import OPTIONS, Metadata
@@ -140,3 +143,17 @@ def test_perfetto_takes_any_name_thread_and_overlap(tmp_path):
     # This engine shows most escapes as they are written.
     plain = {name for name in names if name and json.dumps(name, ensure_ascii=False) == f'"{name}"'}
     assert plain | {'"'} <= set(shown)
+
+
+@pytest.mark.parametrize("name", ["trace.pftrace", "trace.PFTRACE.gz", "trace.perfetto-trace"])
+def test_a_format_that_we_do_not_write_is_refused_by_name(name, tmp_path):
+    profile, path = constructed([("aten::mm", 0, 5)]), tmp_path / name
+    profile.save(tmp_path / "saved.parquet")
+    (tmp_path / "job.py").write_text("print('the job ran')")
+    for write in profile.export_chrome_trace, profile.save:
+        with pytest.raises(ValueError, match=r"does not write .*Perfetto's binary format"):
+            write(path)
+    for words in ["convert", tmp_path / "saved.parquet", path], ["run", "-o", path, tmp_path / "job.py"]:
+        done = subprocess.run([sys.executable, "-m", "torch_ext", *words], capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (2, "") and "Perfetto's binary format" in done.stderr
+    assert not path.exists()

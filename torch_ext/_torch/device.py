@@ -1,13 +1,17 @@
 """What we use of torch's insides to find the mps device, and to see the job wait for it."""
 
+import ctypes
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from . import releases
-from .patching import Undo
+from .patching import Undo, require
+
+_IMMUTABLE_TYPE = 1 << 8
 
 
 def has_mps() -> bool:
@@ -22,6 +26,31 @@ def synchronize_calls() -> list[tuple[object, str]]:
         (torch._C, "_accelerator_synchronizeDevice"),
     ]
     return [*calls, (releases.stream_class(), "synchronize")] if releases.has_streams() else calls
+
+
+def waiting_calls() -> dict[str, list[tuple[object, str]]]:
+    """Every call through which Python waits for the device, by the name that a profile gives it."""
+    return {
+        "mps::synchronize": [*synchronize_calls(), (torch.Stream, "synchronize")],
+        "mps::Event.synchronize": [(torch._C, "_mps_synchronizeEvent"), (torch.Event, "synchronize")],
+    }
+
+
+def patch_call(undo: Undo, owner: object, name: str, replacement: object) -> None:
+    """Also serves torch.Event and torch.Stream, which are written in C and refuse ``setattr``."""
+    if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
+        return undo.patch(owner, name, replacement)
+    (members,) = gc.get_referents(vars(owner))  # the dictionary behind the read-only view
+    require(
+        type(members) is dict and members[name] is getattr(owner, name), "a class's members can be reached"
+    )
+
+    def assign(value: object) -> None:
+        members[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))  # Python caches what a class's names mean
+
+    undo.callback(assign, members[name])
+    assign(replacement)
 
 
 def follow_synchronize(undo: Undo, owner: object, name: str, then: Callable[[], None]) -> None:

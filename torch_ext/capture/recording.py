@@ -21,8 +21,10 @@ from ..formats.spool.raw import Raw
 from ..passes import nesting
 from . import annotations, identity
 from .compilation import CompilationSpans
+from .cuda import CudaActivity
 from .modules import ModulePaths
 from .options import Options
+from .synchronizations import show_waits
 from .workers import Workers
 
 Result = TypeVar("Result")
@@ -59,6 +61,7 @@ class Recording:
         self._undo = Undo(self.problems)
         self._modules: ModulePaths | None = None
         self._workers: Workers | None = None
+        self._cuda: CudaActivity | None = None
         self._memory: list[Any] = []  # what was recorded, from the halt on
         self._process = Metadata()  # as it was at the end
 
@@ -105,6 +108,10 @@ class Recording:
         recorder, undo, problems = self._recorder, self._undo, self.problems
         if options.with_ops:
             CompilationSpans(undo, problems)
+        if options.with_device and identity.has_mps():
+            show_waits(undo, problems)
+        if options.with_ops and options.with_device:
+            self._cuda = CudaActivity(undo, problems, options.device_time)
         if options.with_workers:
             loss = "DataLoader workers are not recorded"
             self._workers = attempt(loss, problems, Workers, recorder, undo, options, Recording)
@@ -224,6 +231,8 @@ class Recording:
             rows = self._modules.complete(rows, raw, metadata.duration_ns, metadata.rank or 0)
         if self._workers is not None:
             rows = self._workers.merge(rows, metadata)
+        if self._cuda is not None:
+            rows = self._cuda.add_to(rows, metadata)
         metadata.notes += dict.fromkeys(self.problems + lasting_problems)
         if raw.spool_errno:
             self.spool_failure = f"{spool.why_stopped(raw)}. The capture went on in memory."

@@ -1,5 +1,6 @@
 """The files that profiles are read from and written to. Listing the formats imports no NumPy."""
 
+import os
 import pkgutil
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
@@ -63,6 +64,26 @@ FORMATS = {
 }
 
 
+# Other tools' formats, which we do not write.
+_FOREIGN = {
+    ".pftrace": "Perfetto's binary format",
+    ".perfetto-trace": "Perfetto's binary format",
+    ".nsys-rep": "an Nsight Systems report",
+    ".gputrace": "an Xcode GPU trace",
+    ".pprof": "a pprof profile",
+}
+
+
+def refuse_foreign_name(path: PathLike) -> None:
+    """Raises ValueError if the name asks for a format that we do not write, compressed or not."""
+    name = os.fspath(path).lower().removesuffix(".gz").removesuffix(".zst")
+    if (ending := os.path.splitext(name)[1]) in _FOREIGN:
+        raise ValueError(
+            f"{path}: torch_ext does not write {ending}, {_FOREIGN[ending]}. For a timeline that Perfetto "
+            "opens, ask for .json or .json.gz"
+        )
+
+
 def format_of(file: BinaryIO) -> Format:
     """By its first bytes. A trace can begin in many ways, so its reader gets every unknown file."""
     head = file.read(16)
@@ -72,4 +93,5 @@ def format_of(file: BinaryIO) -> Format:
 
 
 def format_by_ending(path: str) -> str | None:
+    refuse_foreign_name(path)
     return next((each.name for each in FORMATS.values() if path.lower().endswith(each.endings)), None)

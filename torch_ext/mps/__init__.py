@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..capture import annotations as _annotations
 from ..emulator import ConcurrentUseWarning, HazardWarning, UploadRaceWarning, emulate, is_emulated
 from ..emulator import ensure_device as _ensure_device
 from ..emulator import remember_seed as _remember_seed
@@ -69,8 +68,7 @@ def device_count() -> int:
 def synchronize() -> None:
     """Waits for all the device's queued work. A profile shows the wait as ``mps::synchronize``."""
     _ensure_device()
-    with _annotations.RuntimeSpan("mps::synchronize"):
-        torch.mps.synchronize()
+    torch.mps.synchronize()
 
 
 def manual_seed(seed: int) -> None:

@@ -16,7 +16,7 @@ _LIBRARY_FRAME = re.compile(
 _FRAMEWORK_FRAME = re.compile(
     r"(^|-packages/)(torch|torch_ext)/|/lib/python[\d.t]+/(?!site-)|^<|^nn\.Module:"
 )
-_OUR_FRAME = re.compile(r"/torch_ext/(capture|cli|debug|edge|emulator|mps|remote|__main__)\b")
+_OUR_FRAME = re.compile(r"/torch_ext/(_torch|capture|cli|debug|edge|emulator|mps|remote|__main__)\b")
 _LAUNCHER_FRAME = re.compile(r"/bin/[\w-]+\(\d+\): <module>$")
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from .._guest import raise_if_the_jobs
 from ..events.columns import group, has_any, nullable, numbers, present, put, text
-from ..events.tree import inside, nearest
+from ..events.tree import nearest
 
 Shape = list[int]
 # A formula takes the shape of each argument, and the values of the integer and boolean ones by position.
@@ -117,13 +117,28 @@ def count_flops(events: pa.Table) -> pa.Table:
     known = is_kernel | is_composite
     holders = np.append(nearest(parent, is_composite), -1)[parent[known]]
     known[holders[holders >= 0]] = False
-    rows = np.flatnonzero(known & ~inside(parent, is_kernel))
     shapes, attributes = text(events, "shapes"), text(events, "attributes")
+    holder = np.append(nearest(parent, is_kernel), -1)[parent]
+    rows = _local_calls(known & (holder < 0), holder, name.codes, shapes.codes)
     groups, examples = group(name.codes[rows], shapes.codes[rows], attributes.codes[rows])
     counts = [_count(name.at(row), shapes.at(row), attributes.at(row)) for row in rows[examples]]
     flops = np.full(len(events), -1)
     flops[rows] = np.array(counts, np.int64)[groups]
     return put(events, flops=nullable(flops, flops >= 0))
+
+
+def _local_calls(counted: np.ndarray, holder: np.ndarray, name: np.ndarray, shapes: np.ndarray) -> np.ndarray:
+    """The rows to count. An op on a tensor subclass, such as DTensor, calls itself again on the local shard.
+
+    Before that it may call itself on fake tensors of the whole size, to learn the result's shape.
+    """
+    repeats = np.flatnonzero((holder >= 0) & (name == name[holder]))
+    is_last = np.zeros(len(repeats), bool)
+    is_last[len(repeats) - 1 - np.unique(holder[repeats][::-1], return_index=True)[1]] = True
+    repeats = repeats[is_last | (shapes[repeats] != shapes[holder[repeats]])]
+    while len(inner := repeats[counted[holder[repeats]]]):
+        counted[inner], counted[holder[inner]] = True, False
+    return np.flatnonzero(counted)
 
 
 def _count(name: Any, shapes: Any, attributes: str | None) -> int:
