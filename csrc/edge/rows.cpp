@@ -1,7 +1,6 @@
 #include "edge/rows.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/profiler_kineto.h>
 #include <torch/csrc/profiler/collection.h>
 
 #include "torch_releases/differences.h"
@@ -67,9 +66,8 @@ std::string integers_of(const c10::IValue& value) {
 // top.
 Inputs own_inputs(const Op& op, Inputs recorded) {
   const auto found = c10::Dispatcher::singleton().findSchema({op.name_, op.overload_name_});
-  const size_t count =
-      std::min(found ? found->schema().arguments().size() : recorded.size(), recorded.size());
-  return recorded.slice(recorded.size() - count);
+  const size_t count = found ? found->schema().arguments().size() : recorded.size();
+  return count < recorded.size() ? recorded.slice(recorded.size() - count) : recorded;
 }
 
 // The integer and boolean arguments by position, from which FLOPs are counted.
@@ -87,7 +85,7 @@ std::string arguments_of(Inputs scalars, Inputs lists) {
 
 class Flattener {
  public:
-  Flattener(const Symbols& symbols, const Options& options) : symbols_(symbols), options_(options) {}
+  explicit Flattener(bool with_flops) : with_flops_(with_flops) {}
 
   void visit(const Result& event, int64_t host) {
     Row row;
@@ -114,9 +112,10 @@ class Flattener {
     }
     if (const auto* reported = fields<EventType::Backend>(event)) {
       row.kind = kBackend;
-      row.name = intern(reported->name_);
+      row.name =
+          intern(reported->name_ + (reported->backend_.empty() ? "" : " [" + reported->backend_ + "]"));
       row.backend = intern(reported->backend_);
-      row.symbol = symbols_.index_of(reported->debug_handle_);
+      row.handle = reported->debug_handle_;
     } else if (const auto* block = fields<EventType::Allocation>(event)) {
       row.kind = kMemory;
       row.name = intern("[memory]");
@@ -136,7 +135,7 @@ class Flattener {
     row.name = intern(op.name_);
     if (op.scope_ == at::RecordScope::LITE_INTERPRETER) {
       row.run = run_of(op.debug_handle_);
-      row.symbol = symbols_.index_of(handle_of(op.debug_handle_));
+      row.handle = handle_of(op.debug_handle_);
       return true;
     }
     if (op.scope_ == at::RecordScope::USER_SCOPE) {
@@ -155,10 +154,10 @@ class Flattener {
       host.shapes = row.shapes;
       host.dtypes = intern(json_list(inputs, dtype_of));
     }
-    if (options_.with_flops) {
+    if (with_flops_) {
       row.arguments = intern(arguments_of(inputs, own_inputs(op, releases::recorded_lists(op))));
     }
-    return options_.with_flops;
+    return with_flops_;
   }
 
   int64_t intern(const std::string& text) {
@@ -169,20 +168,17 @@ class Flattener {
     return entry->second;
   }
 
-  const Symbols& symbols_;
-  const Options& options_;
+  bool with_flops_;
   std::unordered_map<std::string, int64_t> places_;
 };
 
 }  // namespace
 
-Capture flatten(const torch::autograd::profiler::ProfilerResult& result, const Symbols& symbols,
-                const Options& options) {
-  Flattener flattener(symbols, options);
+Capture flatten(const torch::autograd::profiler::ProfilerResult& result, bool with_flops) {
+  Flattener flattener(with_flops);
   for (const auto& root : result.event_tree()) {
     flattener.visit(*root, -1);
   }
-  flattener.capture.symbols = symbols.all();
   return std::move(flattener.capture);
 }
 

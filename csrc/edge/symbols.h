@@ -1,15 +1,7 @@
 // Turns the lite interpreter's debug handles into places in the model.
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <string>
-#include <unordered_map>
-#include <vector>
-
-namespace torch::jit::mobile {
-class Module;
-}
+#include <torch/csrc/jit/mobile/module.h>
 
 namespace torch_ext::edge {
 
@@ -25,25 +17,52 @@ struct Symbol {
   std::vector<SourceFrame> stack;  // outermost first
 };
 
-bool has_debug_info(const torch::jit::mobile::Module& module);
+using Symbols = std::unordered_map<int64_t, Symbol>;  // by debug handle
 
-class Symbols {
- public:
-  Symbols(const torch::jit::mobile::Module& module, bool with_modules, bool with_stack);
+inline SourceFrame frame_at(const torch::jit::SourceRange& range, const std::string& function) {
+  SourceFrame frame;
+  frame.function = function;
+  if (!range.source()) {
+    return frame;
+  }
+  if (auto place = range.file_line_col()) {
+    frame.file = std::get<0>(*place);
+    frame.line = std::get<1>(*place);
+  }
+  // The tracer stores a Python stack as the source, and a range over the whole of it.
+  if (range.start() == 0 && range.end() == range.source()->size()) {
+    frame.trace = range.source()->text_str().str();
+  }
+  return frame;
+}
 
-  // Looks the handle up, unless that was done before. Never throws for a handle that is unknown.
-  void resolve(int64_t handle);
-  // The place in `all()` of a handle that was resolved, or -1.
-  int64_t index_of(int64_t handle) const;
-  const std::vector<Symbol>& all() const { return symbols_; }
+// Module::getCallStack has the same frames, but only as a traceback mixed with lines of source.
+inline std::vector<SourceFrame> stack_of(const torch::jit::DebugInfoTuple& info) {
+  std::vector<SourceFrame> stack;
+  std::string function;
+  auto call = std::get<torch::jit::kDebugInfoTupleInlinedCSIndex>(info);
+  while (call) {
+    stack.push_back(frame_at(call->source_range(), function));
+    function = call->function_name();
+    call = call->callee().value_or(torch::jit::InlinedCallStackPtr());
+  }
+  stack.push_back(frame_at(std::get<torch::jit::kDebugInfoTupleSourceRangeIndex>(info), function));
+  return stack;
+}
 
- private:
-  // A copy shares the weights and the code, and keeps them alive for as long as Kineto holds its callback.
-  std::shared_ptr<const torch::jit::mobile::Module> module_;
-  bool with_modules_;
-  bool with_stack_;
-  std::unordered_map<int64_t, int64_t> indices_;
-  std::vector<Symbol> symbols_;
-};
+inline bool has_debug_info(const torch::jit::mobile::Module& module) {
+  // hasDebugHandles() is not enough: a flatbuffer can hold handles, and loads no table for them.
+  return !module.getDebugTable().getCallStackPtrMap().empty();
+}
+
+// Adds the handle's symbol, unless it is there already or the module does not know the handle.
+inline void resolve(Symbols& symbols, const torch::jit::mobile::Module& module, int64_t handle,
+                    bool with_modules, bool with_stack) {
+  const auto& table = module.getDebugTable().getCallStackPtrMap();
+  if (handle >= 0 && (with_modules || with_stack) && !symbols.contains(handle) && table.count(handle)) {
+    symbols[handle] = {with_modules ? module.getModuleHierarchy(handle) : "",
+                       with_stack ? stack_of(table.at(handle)) : std::vector<SourceFrame>()};
+  }
+}
 
 }  // namespace torch_ext::edge

@@ -15,5 +15,5 @@ class Session:
         with_flops: bool,
         with_modules: bool,
     ) -> None: ...
-    def stop(self) -> tuple[bytes, list[str], list[tuple[str, list[_Frame]]], list[str]]:
-        """The rows, their texts, the hierarchy and stack of each symbol, and the method of each run."""
+    def stop(self) -> tuple[Any, list[str], dict[int, tuple[str, list[_Frame]]], list[str]]:
+        """The rows, their texts, the hierarchy and stack of each debug handle, and the method of each run."""

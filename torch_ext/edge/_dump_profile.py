@@ -17,7 +17,7 @@ from ..events.units import format_time
 from ..passes.callbacks import Callback, checked_callbacks
 from ..result import Profile, from_rows
 from ._etdump import CONTROL, DELEGATE, INNER, KERNEL, LOAD, OTHER, RUN, Dump, read_dump
-from ._etrecord import Method, Node, read_record
+from ._etrecord import Method, read_record
 from ._matching import Call, choose_method
 from ._program import Plan
 from ._sources import Source, label, read_source
@@ -78,16 +78,14 @@ def profile_of(
     if load_ticks := (dump.end - dump.start)[dump.name.among("Program::load", "Program::load_method")].sum():
         metadata.notes.append(f"Loading took {format_time(load_ticks * ns_per_tick)}, and is in no total.")
     dump = dump.take(np.flatnonzero(dump.role != LOAD))
-    methods, method_of = _match_runs(dump, record, method, plan)
+    method_of, names = (
+        _match_runs(dump, record, method, plan) if record else Text.repeated("", len(dump.role))
+    )
+    methods = [record[name] if record else None for name in names]
     dump, placed = _nest_inner_ops(dump)
     dump, method_of = dump.take(np.flatnonzero(placed)), method_of[placed]
     site_of, examples = group(method_of, dump.role, dump.instruction, dump.name.codes)
-    sites = [
-        _describe(
-            dump.role[row], int(dump.instruction[row]), dump.name.at(row), methods[method_of[row]], plan
-        )
-        for row in examples
-    ]
+    sites = [_describe(dump, row, methods[method_of[row]], plan) for row in examples]
     origin = dump.start.min() if len(dump.start) else 0
     start, end = (
         np.rint((ticks - origin) * ns_per_tick).astype(np.int64) for ticks in (dump.start, dump.end)
@@ -110,33 +108,20 @@ def profile_of(
     return from_rows(_rows(dump, sites, site_of, start, end), metadata, callbacks=callbacks)
 
 
-def _match_runs(
-    dump: Dump, record: dict[str, Method] | None, asked: str | None, plan: Plan | None
-) -> tuple[list[Method | None], np.ndarray]:
-    """A method for each distinct kind of run, and the kind of each event's run. One dump may hold several."""
-    kinds = np.zeros(len(dump.role), np.int64)
-    methods: list[Method | None] = [None]
-    if record is None:
-        return methods, kinds
+def _match_runs(dump: Dump, record: dict[str, Method], asked: str | None, plan: Plan | None) -> Text:
+    """For each event, the name of the method that its run was of. One dump may hold runs of several."""
     site_of, examples = group(dump.role, dump.instruction, dump.name.codes)
-    bounds = np.flatnonzero(np.diff(dump.block, prepend=-1, append=-1)).tolist()
-    seen: dict[bytes, int] = {}
-    for first, past in itertools.pairwise(bounds):
-        sites = site_of[first:past]
-        if (key := sites.tobytes()) not in seen:
-            calls = _calls(dump.take(examples[np.unique(sites)]))
-            method = choose_method(record, asked, calls, plan)
-            seen[key] = next((place for place, known in enumerate(methods) if known is method), len(methods))
-            methods += [method] * (seen[key] == len(methods))
-        kinds[first:past] = seen[key]
-    return methods, kinds
+    begins_run = np.diff(dump.block, prepend=-1) != 0
+    runs = np.split(site_of, np.flatnonzero(begins_run))[1:]
+    chosen = {
+        key: choose_method(record, asked, _calls(dump.take(examples[np.unique(sites)])), plan)
+        for key, sites in {run.tobytes(): run for run in runs}.items()
+    }
+    return Text.of(np.cumsum(begins_run) - 1, [chosen[run.tobytes()] for run in runs])
 
 
 def _calls(distinct: Dump) -> dict[int, Call]:
-    events = [
-        (role, number, distinct.name.at(row))
-        for row, (role, number) in enumerate(zip(distinct.role, distinct.instruction.tolist(), strict=True))
-    ]
+    events = list(zip(distinct.role, distinct.instruction.tolist(), distinct.name.to_list(), strict=True))
     inner = defaultdict(list)
     for role, number, name in events:
         if role == INNER:
@@ -154,11 +139,11 @@ def _nest_inner_ops(dump: Dump) -> tuple[Dump, np.ndarray]:
     inner, calls = np.flatnonzero(~placed), np.flatnonzero(dump.role == DELEGATE)
     if len(inner) == 0 or len(calls) == 0:
         return dump, placed
-    call = calls[np.minimum(np.searchsorted(calls, inner), len(calls) - 1)]  # it ends after them
+    call = calls[np.minimum(np.searchsorted(calls, inner), len(calls) - 1)]  # a call ends after its ops
     start, end = dump.start[inner], dump.end[inner]
     placed[inner] = (dump.start[call] <= start) & (start <= end) & (start <= dump.end[call])
-    # XNNPACK lays whole microseconds end to end. An op of length 0 would so fall inside the next one, unless
-    # all that follow it start a tick later.
+    # XNNPACK lays whole microseconds end to end. An op of length 0 would then fall inside the next one, so
+    # the ops after it are moved a tick later.
     empty_before = np.cumsum(end == start) - (end == start)
     shift = empty_before - empty_before[np.searchsorted(call, call)]
     shifted = dump._replace(start=dump.start.copy(), end=dump.end.copy())
@@ -167,7 +152,8 @@ def _nest_inner_ops(dump: Dump) -> tuple[Dump, np.ndarray]:
     return shifted, placed
 
 
-def _describe(role: int, number: int, name: str | None, method: Method | None, plan: Plan | None) -> _Site:
+def _describe(dump: Dump, row: int, method: Method | None, plan: Plan | None) -> _Site:
+    role, number, name = dump.role[row], int(dump.instruction[row]), dump.name.at(row)
     if role in (RUN, CONTROL, OTHER):
         return _Site(name or "[unnamed]")
     planned = plan.instructions.get(number) if plan else None
@@ -184,16 +170,13 @@ def _describe(role: int, number: int, name: str | None, method: Method | None, p
     if role == DELEGATE and modules and "Backend" in attributes:
         attributes["Modules"] = modules
     module = ".".join(_shared_start([path.split(".") for path in modules]))
-    return _Site(name or "OPERATOR_CALL", module or None, _common_stack(nodes), attributes)
+    stack = "\n".join(_shared_start([node.stack for node in nodes if node.stack]))
+    return _Site(name or "OPERATOR_CALL", module or None, stack or None, attributes)
 
 
 def _shared_start(sequences: Sequence[Sequence[str]]) -> list[str]:
     agreed = itertools.takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))
     return [items[0] for items in agreed]
-
-
-def _common_stack(nodes: list[Node]) -> str | None:
-    return "\n".join(_shared_start([node.stack for node in nodes if node.stack])) or None
 
 
 def _coverage_notes(sites: list[_Site], total_ns: np.ndarray) -> list[str]:

@@ -40,6 +40,7 @@ class Node(NamedTuple):
 
 class Method(NamedTuple):
     handles: dict[int, list[int]]  # by instruction
+    uses: Counter[int]  # by handle, how many instructions have it
     backends: dict[int, str]  # by instruction, for the delegate calls
     inner_handles: dict[tuple[int, str], list[int]]  # by instruction and the backend's own identifier
     nodes: dict[int, list[Node]]  # by handle
@@ -116,6 +117,7 @@ def _method(program: dict[str, Any], handles: dict[str, Any], delegates: dict[st
 
     return Method(
         handles={int(instruction): _listed(value) for instruction, value in handles.items()},
+        uses=Counter(handle for value in handles.values() for handle in set(_listed(value))),
         backends={int(instruction): str(entry["name"]) for instruction, entry in delegates.items()},
         inner_handles={
             (int(instruction), identifier): _listed(value)

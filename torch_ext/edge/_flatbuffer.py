@@ -65,9 +65,7 @@ class Tables:
             chosen = np.flatnonzero(lengths == length)
             distinct_starts, start_of = np.unique(starts[chosen], return_inverse=True)
             self._check(len(distinct_starts) * length <= len(self._data))
-            distinct, place = np.unique(
-                self._view(np.dtype(f"S{length}"))[distinct_starts], return_inverse=True
-            )
+            distinct, place = np.unique(self._view(f"S{length}")[distinct_starts], return_inverse=True)
             codes[rows[chosen]] = len(values) + place[start_of]
             values += [value.decode(errors="replace") for value in distinct.tolist()]
         return Text.of(codes, values)
@@ -99,9 +97,10 @@ class Tables:
         self._check(len(places) == 0 or (places.min() >= 0 and places.max() < len(view)))
         return view[places].astype(np.int64)
 
-    def _view(self, dtype: np.dtype) -> np.ndarray:
+    def _view(self, dtype: np.dtype | str) -> np.ndarray:
         """The value that starts at each byte."""
-        return np.ndarray(max(len(self._data) - dtype.itemsize + 1, 0), dtype, self._data, strides=(1,))
+        count = max(len(self._data) - np.dtype(dtype).itemsize + 1, 0)
+        return np.ndarray(count, dtype, self._data, strides=(1,))
 
     @staticmethod
     def _check(holds: object) -> None:

@@ -12,19 +12,8 @@ from ..events.steps import step_name
 from ..passes.flops import count_flops
 from ..passes.nesting import nest
 
-# These two mirror csrc/edge/session.h.
+# These mirror Kind in csrc/edge/rows.h.
 _OP, _INNER_OP, _BACKEND, _ANNOTATION, _MEMORY, _OUT_OF_MEMORY = range(6)
-_ROW = np.dtype(
-    [
-        (field, np.int64)
-        for fields in (
-            ("kind", "start", "end", "thread", "run", "host", "symbol"),
-            ("name", "backend", "device", "shapes", "dtypes", "arguments"),
-            ("bytes", "address", "allocated_bytes"),
-        )
-        for field in fields
-    ]
-)
 _KINDS = ["op", "op", "op", "annotation", "memory", "memory"]
 # A backend reports whole microseconds, read from another clock than Kineto's.
 _ROUNDING_NS = 1000
@@ -37,9 +26,10 @@ Symbol = tuple[str, list[Frame]]
 
 
 class Capture:
-    def __init__(self, rows: bytes, texts: list[str], symbols: list[Symbol], methods: list[str]) -> None:
-        self._rows = np.frombuffer(rows, _ROW).copy()
-        self._texts, self._symbols, self._methods = texts, symbols, methods
+    def __init__(
+        self, rows: np.ndarray, texts: list[str], symbols: dict[int, Symbol], methods: list[str]
+    ) -> None:
+        self._rows, self._texts, self._symbols, self._methods = rows, texts, symbols, methods
 
     def count_foreign_ops(self) -> int:
         return int(((self._rows["kind"] == _OP) & (self._rows["run"] < 0)).sum())
@@ -52,24 +42,23 @@ class Capture:
         kind, is_memory = rows["kind"], rows["kind"] >= _MEMORY
         hosted = (rows["host"] >= 0) & (is_memory | (kind == _BACKEND))
         module, stack = self._symbolicate(
-            rows["symbol"], np.where(hosted, hosts["symbol"], -1), np.where(hosted, hosts["run"], rows["run"])
+            rows["handle"], np.where(hosted, hosts["handle"], -1), np.where(hosted, hosts["run"], rows["run"])
         )
-        name, attributes = self._name_backends(rows)
+        backend = Text(rows["backend"], self._texts)
         texts = {
             "kind": Text.of(kind, _KINDS),
-            "name": name,
             "module": module,
             "stack": stack,
-            "attributes": attributes,
+            "attributes": backend.map(lambda name: json.dumps({"Backend": name}) if name else None),
             "phase": Text(np.where(hosted | (kind == _OP), 0, -1), ["forward"]),
-            **{column: Text(rows[column], self._texts) for column in ("device", "shapes", "dtypes")},
+            **{column: Text(rows[column], self._texts) for column in ("name", "device", "shapes", "dtypes")},
         }
         events = pa.table(
             {
                 **{column: values.compacted().to_arrow() for column, values in texts.items()},
                 **{c: nullable(rows[c], kind == _MEMORY) for c in ("bytes", "address", "allocated_bytes")},
-                "start_ns": rows["start"] - origin_ns,
-                "duration_ns": rows["end"] - rows["start"],
+                "start_ns": rows["start_ns"] - origin_ns,
+                "duration_ns": rows["end_ns"] - rows["start_ns"],
                 "thread": rows["thread"],
                 "instant": is_memory,
                 "flops": nullable(flops[shown], flops[shown] > 0),
@@ -78,22 +67,22 @@ class Capture:
         return schema.concatenate(schema.conform(_steps(rows, origin_ns)), schema.conform(events))
 
     def _place_backend_events(self) -> None:
-        """Finds the op during which each was reported. That tells whose handle it carries."""
+        """Finds the op during which a backend reported each event, and so which model its handle is of."""
         rows = self._rows
         reported, ops = (np.flatnonzero(rows["kind"] == kind) for kind in (_BACKEND, _OP))
         if len(reported) == 0 or len(ops) == 0:
             return
-        ops = ops[np.argsort(rows["start"][ops], kind="stable")]
-        start, end = rows["start"][reported], rows["end"][reported]
+        ops = ops[np.argsort(rows["start_ns"][ops], kind="stable")]
+        start, end = rows["start_ns"][reported], rows["end_ns"][reported]
         middle = start + (end - start + _ROUNDING_NS) // 2
-        host = ops[np.maximum(np.searchsorted(rows["start"][ops], middle, "right") - 1, 0)]
-        opens, closes = rows["start"][host], rows["end"][host]
+        host = ops[np.maximum(np.searchsorted(rows["start_ns"][ops], middle, "right") - 1, 0)]
+        opens, closes = rows["start_ns"][host], rows["end_ns"][host]
         inside = (start >= opens - _CLOCK_ERROR_NS) & (end <= closes + _CLOCK_ERROR_NS)
         rows["host"][reported] = np.where(inside, host, -1)
-        rows["start"][reported] = np.where(inside, np.clip(start, opens, closes - 1), start)
-        rows["end"][reported] = np.where(inside, np.clip(end, opens, closes), end)
+        rows["start_ns"][reported] = np.where(inside, np.clip(start, opens, closes - 1), start)
+        rows["end_ns"][reported] = np.where(inside, np.clip(end, opens, closes), end)
         is_ours = np.where(inside, rows["run"][host] >= 0, self.count_foreign_ops() == 0)
-        rows["symbol"][reported[~is_ours]] = -1
+        rows["handle"][reported[~is_ours]] = -1
 
     def _count_flops(self) -> np.ndarray:
         """For each op of the interpreter, the FLOPs of the dispatcher's ops inside it."""
@@ -104,11 +93,9 @@ class Capture:
         table = pa.table(
             {
                 **{column: Text(inner[field], self._texts).to_arrow() for column, field in columns.items()},
+                **{column: inner[column] for column in ("start_ns", "thread", "host")},
                 "kind": Text.of(inner["kind"], _KINDS).to_arrow(),
-                "start_ns": inner["start"],
-                "duration_ns": inner["end"] - inner["start"],
-                "thread": inner["thread"],
-                "host": inner["host"],
+                "duration_ns": inner["end_ns"] - inner["start_ns"],
             }
         )
         counted = count_flops(nest(schema.conform(table)))
@@ -119,28 +106,20 @@ class Capture:
         groups, examples = group(own, host, methods.codes)
         modules, stacks = [], []
         for row in examples:
-            parts = [self._symbols[symbol] for symbol in (host[row], own[row]) if symbol >= 0]
+            parts = [self._symbols[handle] for handle in (host[row], own[row]) if handle in self._symbols]
             modules.append(_join_hierarchies([hierarchy for hierarchy, _ in parts]) or None)
             frames = [frame for _, stack in parts for frame in stack]
             stacks.append(_render_stack(frames, methods.at(row) or "<unknown>") or None)
         return Text.of(groups, modules), Text.of(groups, stacks)
-
-    def _name_backends(self, rows: np.ndarray) -> tuple[Text, Text]:
-        groups, examples = group(rows["name"], rows["backend"])
-        names = [self._texts[code] for code in rows["name"][examples]]
-        backends = [self._texts[code] if code >= 0 else None for code in rows["backend"][examples]]
-        labels = [f"{name} [{of}]" if of else name for name, of in zip(names, backends, strict=True)]
-        attributes = [json.dumps({"Backend": backend}) if backend else None for backend in backends]
-        return Text.of(groups, labels), Text.of(groups, attributes)
 
 
 def _steps(rows: np.ndarray, origin_ns: int) -> pa.Table:
     """A span for each call of the model, from its first op to its last."""
     ops = rows[rows["run"] >= 0]
     runs, first, place = np.unique(ops["run"], return_index=True, return_inverse=True)
-    start, end = ops["start"][first], ops["end"][first]
-    np.minimum.at(start, place, ops["start"])
-    np.maximum.at(end, place, ops["end"])
+    start, end = ops["start_ns"][first], ops["end_ns"][first]
+    np.minimum.at(start, place, ops["start_ns"])
+    np.maximum.at(end, place, ops["end_ns"])
     return pa.table(
         {
             "kind": pa.array(["step"] * len(runs), pa.string()),

@@ -1,6 +1,5 @@
 """Tells whether an ETRecord belongs to the program that ran. Neither file names the other."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,8 +31,8 @@ class Call(NamedTuple):
 
 def choose_method(
     record: dict[str, Method], asked: str | None, calls: dict[int, Call], plan: Plan | None
-) -> Method:
-    """The method of the record that these calls came from. Raises ValueError if there is none, or several."""
+) -> str:
+    """Names the record's method that these calls came from. Raises ValueError for none, or several."""
     if asked is not None and asked not in record:
         names = ", ".join(map(repr, record))
         raise ValueError(
@@ -54,7 +53,7 @@ def choose_method(
             f"The dump fits several methods of the ETRecord: {', '.join(map(repr, fitting))}. "
             "Pass the one that ran as method=."
         )
-    return record[fitting[0]]
+    return fitting[0]
 
 
 def _mismatches(method: Method, calls: dict[int, Call], plan: Plan | None) -> Iterator[str]:
@@ -68,9 +67,8 @@ def _mismatches(method: Method, calls: dict[int, Call], plan: Plan | None) -> It
         if method.conditional and number not in method.handles:
             continue  # a record maps no instruction inside a branch or a loop
         if call.is_delegate != (number in method.backends):
-            ran, recorded = (
-                ("a delegate call", "none") if call.is_delegate else ("a kernel", "a delegate call")
-            )
+            ran = "a delegate call" if call.is_delegate else "a kernel"
+            recorded = "none" if call.is_delegate else "a delegate call"
             yield f"instruction {number} is {ran}, where the record has {recorded}"
     for number in sorted(method.handles.keys() - calls.keys()):
         if calls and method.conditional.isdisjoint(method.handles[number]):
@@ -88,16 +86,7 @@ def _comes_late(op: str) -> bool:
     return op in _LATE_KERNELS or any(mark in op for mark in _FUSED_KERNELS)
 
 
-def _instructions_by_handle(method: Method) -> dict[int, list[int]]:
-    found = defaultdict(list)
-    for number, handles in method.handles.items():
-        for handle in dict.fromkeys(handles):
-            found[handle].append(number)
-    return found
-
-
 def _against_kernels(method: Method, calls: dict[int, Call]) -> Iterator[str]:
-    sharers = _instructions_by_handle(method)
     for number, call in sorted(calls.items()):
         if call.is_delegate or call.kernel is None or _comes_late(_base(call.kernel)):
             continue
@@ -111,14 +100,13 @@ def _against_kernels(method: Method, calls: dict[int, Call]) -> Iterator[str]:
             continue  # arithmetic on sizes, which has other names in a graph
         ops = [_base(node.op) for node in nodes]
         # An op that a backend asked to keep whole, and then did not take, is split up later.
-        was_split = any(len(sharers[handle]) > len(ops) for handle in method.handles[number])
+        was_split = any(method.uses[handle] > len(ops) for handle in method.handles[number])
         if ops and _base(call.kernel) not in ops and not was_split and not any(map(_comes_late, ops)):
             yield f"instruction {number} is {call.kernel}, where the record has {', '.join(ops)}"
 
 
 def _against_xnnpack(method: Method, calls: dict[int, Call]) -> Iterator[str]:
     """Most programs are one delegate call, so what ran inside it is all there is to compare."""
-    sharers = _instructions_by_handle(method)
     for number, call in calls.items():
         if method.backends.get(number) != "XnnpackBackend" or not call.inner:
             continue
@@ -126,7 +114,7 @@ def _against_xnnpack(method: Method, calls: dict[int, Call]) -> Iterator[str]:
         if any(handle not in method.nodes for handle in handles):
             continue
         # The other handles are split between this call and others, so their ops may have run elsewhere.
-        certain = method.nodes_of([handle for handle in handles if len(sharers[handle]) == 1])
+        certain = method.nodes_of([handle for handle in handles if method.uses[handle] == 1])
         for difference in _xnnpack_differences(call.inner, method.nodes_of(handles), certain):
             yield f"the delegate call at instruction {number} ran {difference}"
 
@@ -163,14 +151,13 @@ def _against_plan(method: Method, plan: Plan) -> Iterator[str]:
     for shape in method.outputs:
         if not any(_fits(shape, value) for value in plan.outputs):
             yield f"the record has an output of shape {list(shape)}, which the program lacks"
-    sharers = _instructions_by_handle(method)
     for number, instruction in plan.instructions.items():
         handles = method.handles.get(number, [])
         nodes = method.nodes_of(handles)
         if instruction.is_delegate:
             if method.backends.get(number, instruction.name) != instruction.name:
                 yield f"instruction {number} calls {instruction.name}, and not {method.backends[number]}"
-        elif len(nodes) == len(sharers[handles[0]] if handles else ()) == 1:
+        elif len(nodes) == 1 and method.uses[handles[0]] == 1:
             op, made = nodes[0].op, nodes[0].shape
             is_same_op = _base(op) == _base(instruction.name)
             if is_same_op and made and not any(_fits(made, value) for value in instruction.tensors):

@@ -13,18 +13,15 @@ _PLAN_NAME, _VALUES, _INPUTS, _OUTPUTS, _CHAINS, _OPERATORS, _DELEGATES = 0, 2, 
 _CHAIN_INSTRUCTIONS = 2
 _SCALAR_TYPE, _SIZES, _DIM_ORDER, _DYNAMISM = 0, 2, 3, 8
 _VALUE_KINDS = {1: "None", 2: "int", 3: "bool", 4: "float", 5: "tensor", 6: "str"}
-_KERNEL_CALL, _DELEGATE_CALL = 1, 2
-_DTYPES = {
-    **dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))),
-    **{
-        9: "complex64",
-        10: "complex128",
-        11: "bool",
-        15: "bfloat16",
-        27: "uint16",
-        28: "uint32",
-        29: "uint64",
-    },
+_KERNEL_CALL, _DELEGATE_CALL, _TENSOR = 1, 2, 5
+_DTYPES = dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))) | {
+    9: "complex64",
+    10: "complex128",
+    11: "bool",
+    15: "bfloat16",
+    27: "uint16",
+    28: "uint32",
+    29: "uint64",
 }
 
 
@@ -87,7 +84,7 @@ def _decode(plan: Tables) -> Plan:
 
 def _values(listed: Tables) -> list[Value]:
     values = [Value(_VALUE_KINDS.get(kind, "list")) for kind in listed.scalars(0, np.uint8).tolist()]
-    rows, tensors = _members(listed, next(k for k, name in _VALUE_KINDS.items() if name == "tensor"))
+    rows, tensors = _members(listed, _TENSOR)
     for row, dtype, shape, order, dynamism in zip(
         rows,
         tensors.scalars(_SCALAR_TYPE, np.int8).tolist(),
@@ -108,5 +105,4 @@ def _members(unions: Tables, member: int) -> tuple[list[int], Tables]:
 
 
 def _each(tables: Tables, field: int) -> list[str]:
-    strings = tables.strings(field)
-    return [strings.at(row) or "" for row in range(len(tables))]
+    return [value or "" for value in tables.strings(field).to_list()]

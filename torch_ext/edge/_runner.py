@@ -21,8 +21,6 @@ from ._matching import choose_method
 from ._program import Value, read_plan
 from ._sources import Source, label, read_source
 
-_NO_TRACER = f"This ExecuTorch runtime was built without its event tracer. {TRACER_REMEDY}"
-
 
 def profile_program(
     pte: Source,
@@ -119,7 +117,7 @@ def _run(
         path = os.path.join(folder, "etdump")
         loaded.write_etdump_result_to_file(path, os.path.join(folder, "debug_buffer"))
         if not os.path.exists(path) or os.path.getsize(path) == 0:
-            raise RuntimeError(_NO_TRACER)
+            raise RuntimeError(f"This ExecuTorch runtime was built without its event tracer. {TRACER_REMEDY}")
         return read_source(path, "etdump"), ended_ns
 
 
@@ -148,15 +146,11 @@ def _value_of(value: Any) -> Value:
 
 
 def _accepts(spec: Value, found: Value) -> bool:
-    if (
-        spec.kind != found.kind
-        or spec.dtype not in (None, found.dtype)
-        or len(spec.shape) != len(found.shape)
-    ):
-        return False
-    if spec.dynamic:
-        return all(size <= bound for size, bound in zip(found.shape, spec.shape, strict=True))
-    return spec.shape == found.shape
+    if spec.dynamic and len(spec.shape) == len(found.shape):
+        fits = all(size <= bound for size, bound in zip(found.shape, spec.shape, strict=True))
+    else:
+        fits = spec.shape == found.shape
+    return fits and spec.kind == found.kind and spec.dtype in (None, found.dtype)
 
 
 def _describe(value: Value) -> str:
@@ -170,7 +164,5 @@ def _laid_out(tensor: Any, spec: Value) -> Any:
     """A copy on the CPU, in the memory order that the program expects."""
     import torch
 
-    order = spec.dim_order or range(tensor.dim())
-    return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device="cpu").copy_(
-        tensor.detach()
-    )
+    order = list(spec.dim_order or range(tensor.dim()))
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
