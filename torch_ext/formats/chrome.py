@@ -7,7 +7,6 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,19 +38,13 @@ NUMBER_ARGUMENTS = {
     "allocated_bytes": "Total Allocated",
 }
 FLAG_ARGUMENTS = {"unfinished": "Unfinished", "cut": "Cut"}
+# These add the arguments that are not written by copying a column.
+ALL_NUMBERS = NUMBER_ARGUMENTS | {"step": "step_num", "device_type": "Device Type", "device_id": "Device Id"}
+ALL_STRINGS = TEXT_ARGUMENTS | {"stack": "Call stack", "label": "Label", "kind": "kind"}
 DEVICE_TYPES = {"cpu": 0, "cuda": 1, "xpu": 12, "mps": 13}  # c10::DeviceType
 
 # An attribute by one of these names gets a trailing underscore: we, or other readers, give them a meaning.
-_RESERVED = {
-    "kind",
-    "step_num",
-    "Label",
-    "Call stack",
-    "Device Type",
-    "Device Id",
-    "stream",
-    "correlation",
-}.union(*(names.values() for names in (TEXT_ARGUMENTS, JSON_ARGUMENTS, NUMBER_ARGUMENTS, FLAG_ARGUMENTS)))
+_RESERVED = {"stream", "correlation", *(ALL_NUMBERS | ALL_STRINGS | JSON_ARGUMENTS | FLAG_ARGUMENTS).values()}
 _BATCH_ROWS = 8192
 _DEVICE_PID = 5_000_000  # above any process id
 _LANE_TID = 10_000_000
@@ -139,7 +132,7 @@ def _places(events: pa.Table, metadata: Metadata) -> tuple[Text, Text, list[dict
 def _pieces(events: pa.Table, places: Text, streams: Text) -> list[Piece]:
     """Every argument ends in a comma, but for "kind", which closes the event."""
     kind, name, instant = text(events, "kind"), text(events, "name"), numbers(events, "instant")
-    groups, examples = group(kind.codes, name.codes, instant.astype(np.int8))
+    groups, examples = group(kind.codes, name.codes, instant)
     openings = [_opening(str(kind.at(row)), str(name.at(row)), instant[row]) for row in examples]
     fields = [field(key, events[c].chunk(0)) for c, key in NUMBER_ARGUMENTS.items() if has_any(events, c)]
     if has_any(events, "label"):
@@ -159,10 +152,9 @@ def _text_arguments(events: pa.Table, kind: Text) -> Iterator[Text]:
         codes = np.full(len(events), -1, np.int32)
         codes[steps] = np.arange(len(steps))
         yield Text(codes, [f'"step_num":{number},' for number in numbers(events, "step")[steps].tolist()])
-    for column, key in TEXT_ARGUMENTS.items():
-        yield _rendered(text(events, column), partial(_argument, key))
-    for column, key in JSON_ARGUMENTS.items():
-        yield _rendered(text(events, column), partial(_json_argument, key))
+    for column, key in (TEXT_ARGUMENTS | JSON_ARGUMENTS).items():
+        codes, values = text(events, column)
+        yield Text(codes, [_argument(key, _parsed(v) if column in JSON_ARGUMENTS else v) for v in values])
     yield _rendered(text(events, "stack"), _call_stack)
     yield _rendered(text(events, "attributes"), _attributes)
     if "memory" in kind.values:
@@ -184,10 +176,6 @@ def _opening(kind: str, name: str, instant: bool) -> str:
 
 def _argument(key: str, value: object) -> str:
     return f"{encoded(key)}:{encoded(value)},"
-
-
-def _json_argument(key: str, value: str) -> str:
-    return _argument(key, _parsed(value))
 
 
 def _parsed(value: str) -> Any:

@@ -11,16 +11,14 @@ _TRACE_SUFFIXES = (".json", ".json.gz", ".json.zst")
 
 
 def _absolute(path: PathLike) -> str:
-    return os.path.abspath(os.path.expanduser(os.fspath(path)))
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def profiles_at(path: str) -> list[str]:
     """The file itself, or those of a folder."""
-    return (
-        find_profiles(path)[0]
-        if os.path.isdir(_absolute(path))
-        else [path if path == "-" else _absolute(path)]
-    )
+    if os.path.isdir(_absolute(path)):
+        return find_profiles(path)[0]
+    return [path if path == "-" else _absolute(path)]
 
 
 def find_profiles(path: PathLike) -> tuple[list[str], list[str]]:

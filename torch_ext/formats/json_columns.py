@@ -15,7 +15,7 @@ Piece = Callable[[slice], list[pa.Array | pa.Scalar]]
 
 _MOST_COMBINED_BYTES = 32 << 20
 _ESCAPE = re.compile(r'\\(?:(\\)(?=")|.)')
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -24,7 +24,7 @@ def encoded(value: object) -> str:
     text = _encode(value)
     if '\\\\"' in text:
         text = _ESCAPE.sub(lambda escape: escape[0] if escape[1] is None else r"\u005c", text)
-    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else LONE_SURROGATE.sub("\ufffd", text)
 
 
 def constant(value: str) -> Piece:
@@ -34,13 +34,10 @@ def constant(value: str) -> Piece:
 def looked_up(*columns: Text) -> Piece:
     """The columns' values, one after another."""
     columns = tuple(column for column in columns if column.values)
-    values = [pa.array([*column.values, ""], pa.large_string()) for column in columns]
+    values = [pa.array(["", *column.values], pa.large_string()) for column in columns]
 
     def apart(rows: slice | np.ndarray) -> list[pa.Array]:
-        return [
-            own.take(_wrapped(column.codes[rows], len(own)))
-            for own, column in zip(values, columns, strict=True)
-        ]
+        return [own.take(column.codes[rows] + 1) for own, column in zip(values, columns, strict=True)]
 
     if len(columns) < 2:
         return apart
@@ -80,10 +77,6 @@ def joined(pieces: Sequence[Piece], rows: slice) -> memoryview:
     lines = pc.binary_join_element_wise(*parts, _string(""), null_handling="replace")
     _, offsets, data = lines.buffers()
     return memoryview(data)[: np.frombuffer(offsets, np.int64)[len(lines)]]
-
-
-def _wrapped(codes: np.ndarray, size: int) -> np.ndarray:
-    return np.where(codes < 0, size - 1, codes)
 
 
 def _string(value: str) -> pa.Scalar:

@@ -93,16 +93,13 @@ class Run:
         self._files, self._path = files, path
         self.location: str = path if _is_local(files) else files.unstrip_protocol(path)
 
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[BinaryIO]:
+    def open(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
         path = f"{self._path}/{name}"
-        with atomic_write(path) if _is_local(self._files) else self._files.open(path, "wb") as file:
-            yield file
+        return atomic_write(path) if _is_local(self._files) else self._files.open(path, "wb")
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         with self.open(name) as file:
-            for chunk in chunks:
-                file.write(chunk)
+            file.writelines(chunks)
 
 
 def file_name(text: str) -> str:

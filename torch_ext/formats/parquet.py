@@ -29,13 +29,12 @@ _METADATA_IS_GONE = (
 
 def write_profile(events: pa.Table, metadata: Metadata, file: BinaryIO) -> None:
     footer = json.dumps({"format_version": FORMAT_VERSION, **metadata.to_dict()})
-    encodings = dict.fromkeys(_RISING, "DELTA_BINARY_PACKED")
     pq.write_table(
         events.replace_schema_metadata({_KEY: footer}),
         file,
         compression="zstd",
         use_dictionary=[name for name in events.column_names if name not in (*_RISING, *_SCATTERED)],
-        column_encoding=encodings,
+        column_encoding=dict.fromkeys(_RISING, "DELTA_BINARY_PACKED"),
         write_page_checksum=True,
     )
 

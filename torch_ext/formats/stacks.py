@@ -18,7 +18,7 @@ def export_stacks(events: pa.Table, metadata: Metadata, path: PathLike) -> None:
     stack, name = text(events, "stack"), text(events, "name")
     rows = np.flatnonzero(text(events, "kind").among("op"))
     backward = text(events, "phase").among("backward")
-    groups, examples = group(stack.codes[rows], name.codes[rows], backward[rows].astype(np.int8))
+    groups, examples = group(stack.codes[rows], name.codes[rows], backward[rows])
     times = sum_by(groups, numbers(events, "self_ns")[rows], len(examples))
     folded: Counter[str] = Counter()
     for row, time in zip(rows[examples], times.tolist(), strict=True):

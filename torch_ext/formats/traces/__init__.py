@@ -12,7 +12,7 @@ from ..files import PathLike, open_input
 from .gather import Gathered
 from .rows import make_rows
 from .scan import Scan
-from .source import Source, TraceError
+from .source import TOO_DEEP, Source, TraceError
 
 # Is told what fraction of a trace has been read.
 on_progress: ContextVar[Callable[[float], None] | None] = ContextVar("on_progress", default=None)
@@ -38,7 +38,7 @@ def read_stream(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
     except TraceError as error:
         raise ValueError(f"{path} {error}") from None
     except RecursionError:
-        raise ValueError(f"{path} {TraceError.too_deep()}") from None
+        raise ValueError(f"{path} {TOO_DEEP}") from None
     losses = []
     if scan.truncated or source.cut_short:
         losses.append(f"The trace is truncated: these are the {len(rows):,} events that it still holds.")

@@ -21,18 +21,15 @@ from .scan import Event, check_depth
 from .source import MAX_DEPTH
 
 _NUMBERS = {
-    **chrome.NUMBER_ARGUMENTS,
-    "step": "step_num",
+    **chrome.ALL_NUMBERS,
     "sequence": "Sequence number",
     "forward_thread": "Fwd thread id",
     "correlation": "correlation",
     "external": "External id",
     "old_external": "external id",
     "gpu": "device",
-    "device_type": "Device Type",
-    "device_id": "Device Id",
 }
-_STRINGS = {**chrome.TEXT_ARGUMENTS, "stack": "Call stack", "label": "Label", "kind": "kind"}
+_STRINGS = chrome.ALL_STRINGS
 _JSON = {**chrome.JSON_ARGUMENTS, "concrete": "Concrete Inputs", "old_shapes": "Input dims"}
 
 _KEYS = _NUMBERS | _STRINGS | _JSON | chrome.FLAG_ARGUMENTS
@@ -109,9 +106,8 @@ class Gathered:
 
     def _add_arguments(self, texts: list[Any], rows: np.ndarray) -> None:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-        for text in map(bytes, compress(texts, (lengths > 2 * MAX_DEPTH).tolist())):
-            if text.count(b"[") + text.count(b"{") > MAX_DEPTH:
-                check_depth(text.decode())
+        for text in compress(texts, (lengths > 2 * MAX_DEPTH).tolist()):
+            check_depth(str(text, "utf-8"))
         expected = frozenset(filter(self.has, _KEYS))
         try:
             arguments = _decoder(expected)(b"[%s]" % b",".join(texts))

@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 
+from ..json_columns import LONE_SURROGATE
+
 _NAME_OPENS = re.compile(r'"name"\s*:\s*"')
 _NAME_CLOSES = re.compile(r'"\s*,\s*"(?:pid|ph|tid|ts|cat)"\s*:\s*[-\d"]')
 _NAME_WITH_BACKSLASH = re.compile(r'"name": "([^"\\]*\\[^"]*)"(?=,\s*"pid")')
@@ -18,7 +20,6 @@ _TOKEN = re.compile(
     r"|(?P<value>-?\b(?i:inf(?:inity)?|nan)\b)|(?P<missing>:)(?=\s*[,}])|,(?=\s*[\]}])",
     re.DOTALL,
 )
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def repairs(event: str) -> Iterator[str]:
@@ -43,11 +44,9 @@ def end_of_name(text: str, start: int, end: int) -> int:
     """Where the name that begins between ``start`` and ``end`` ends, if in the same event. Else ``start``."""
     opening = _NAME_OPENS.search(text, start, end)
     closing = opening and _NAME_CLOSES.search(text, opening.end(), opening.end() + _LONGEST_NAME)
-    return (
-        closing.end()
-        if opening and closing and text.find('"ph"', opening.end(), closing.start()) < 0
-        else start
-    )
+    if opening and closing and text.find('"ph"', opening.end(), closing.start()) < 0:
+        return closing.end()
+    return start
 
 
 def mend(text: str) -> str:
@@ -78,4 +77,4 @@ def _quoted(content: str) -> str:
         content = json.loads(f'"{content}"')
     except ValueError:
         return json.dumps(content)
-    return json.dumps(_LONE_SURROGATE.sub("\ufffd", content))
+    return json.dumps(LONE_SURROGATE.sub("\ufffd", content))

@@ -12,6 +12,7 @@ from ...events.columns import Text, group, has_any, nullable, text
 from ...events.metadata import Metadata, options_shown_by
 from ...events.schema import FRAME
 from .. import chrome
+from ..json_columns import LONE_SURROGATE
 from .gather import Gathered, Head, integer
 from .source import TraceError
 
@@ -27,7 +28,6 @@ _MOST_FORWARD_THREADS = 64
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 _SCRIPT_MODULE = re.compile(r"(?:^|\.)([^.():]+)\([^()]*\)")
 _FAMILIES = {number: family for family, number in chrome.DEVICE_TYPES.items()}
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def make_rows(gathered: Gathered, header: dict[str, Any]) -> tuple[pa.Table, Metadata]:
@@ -166,18 +166,14 @@ def _add_their_columns(
         # What autograd recorded is forward, even outside a module.
         columns["phase"] = Text(np.where((sequence >= 0) & (forward_thread <= 0), 0, -1), ["forward"])
     if gathered.has("concrete"):  # only a convolution's FLOPs depend on more than shapes
-        concrete = gathered.text("concrete", bytes.decode)
-        used, codes = np.unique(
-            np.where(name.where(lambda v: "conv" in v), concrete.codes, -1), return_inverse=True
-        )
-        found = [_concrete_arguments(concrete.values[code]) if code >= 0 else None for code in used]
-        columns["attributes"] = Text.of(codes, found)
+        codes, values = gathered.text("concrete", bytes.decode)
+        concrete = Text(np.where(name.where(lambda v: "conv" in v), codes, -1), values)
+        columns["attributes"] = concrete.compacted().map(_concrete_arguments)
     device = Text(np.full(len(head), -1, np.int32), [])
     if len(rows := np.flatnonzero(kind.among("memory"))):
+        is_block = name.among("[memory]")
         for column in ("bytes", "address", "allocated_bytes"):
-            columns[column] = _present(
-                np.where(name.among("[memory]"), gathered.array(column, null=NONE), NONE)
-            )
+            columns[column] = _present(np.where(is_block, gathered.array(column, null=NONE), NONE))
         family, index = gathered.array("device_type")[rows], gathered.array("device_id", null=-1)[rows]
         groups, examples = group(family.clip(-1, 2**20), index.clip(-1, 2**20))
         device = device.overlaid(
@@ -286,7 +282,7 @@ def _their_metadata(header: dict[str, Any]) -> Metadata:
     rank = integer(job.get("rank"), 31)
     return Metadata(
         source="torch.profiler",
-        host=_SURROGATE.sub("\ufffd", str(header.get("host_name", ""))),
+        host=LONE_SURROGATE.sub("\ufffd", str(header.get("host_name", ""))),
         rank=rank if rank is not None and rank >= 0 else None,
         world_size=integer(job.get("world_size"), 31),
         origin_unix_ns=integer(header.get("baseTimeNanoseconds"), 62) or 0,

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from .repair import end_of_name, mend, repairs, with_paths_escaped, without_arguments
-from .source import MAX_DEPTH, MAX_EVENT_BYTES, Source, TraceError
+from .source import MAX_DEPTH, MAX_EVENT_BYTES, TOO_DEEP, Source, TraceError
 
 MAX_DAMAGED = 1000
 
@@ -127,9 +127,8 @@ def _read_event(text: str, start: int, end: int, more: bool) -> tuple[Event | No
     except msgspec.ValidationError:
         pass
     except msgspec.DecodeError as error:
-        if "truncated" in str(error) or "trailing" in str(
-            error
-        ):  # well formed so far: a wrong guess at the end
+        # It is well formed so far, so the guess at its end was wrong.
+        if "truncated" in str(error) or "trailing" in str(error):
             try:
                 true_end = json.JSONDecoder().raw_decode(text, start)[1]
                 if event := _repaired(text[start:true_end]):
@@ -165,11 +164,8 @@ def _fields(text: str) -> dict[str, Any]:
     """Damage outside the events costs only what is known of the capture."""
     check_depth(text)
     for prepare in (str, mend):
-        try:
-            fields = json.JSONDecoder(strict=False).raw_decode(prepare(text).lstrip())[0]
-        except ValueError:
-            continue
-        return dict(fields)
+        with contextlib.suppress(ValueError):
+            return dict(json.JSONDecoder(strict=False).raw_decode(prepare(text).lstrip())[0])
     return {}
 
 
@@ -177,4 +173,4 @@ def check_depth(text: str) -> None:
     if text.count("[") + text.count("{") > MAX_DEPTH:
         brackets = _NOT_BRACKET.sub("", _STRING.sub("", text))
         if any(depth > MAX_DEPTH for depth in accumulate(1 if c in "[{" else -1 for c in brackets)):
-            raise TraceError.too_deep()
+            raise TraceError(TOO_DEEP)

@@ -22,47 +22,19 @@ _FREE_EXPANSION_BYTES = 32 << 20
 BLOCK_BYTES = 1 << 20
 _GZIP = rb"\x1f\x8b"
 _ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"  # a frame, or a skippable one such as pzstd begins with
+TOO_DEEP = f"nests its JSON more than {MAX_DEPTH} levels deep, which no trace does"
+_TOO_LARGE = f"holds more than {MAX_BYTES >> 30} GiB, the limit for a trace. Record fewer steps"
 
 
 class TraceError(Exception):
     """Its text completes a sentence that begins with the file's name."""
-
-    @classmethod
-    def too_deep(cls) -> "TraceError":
-        return cls(f"nests its JSON more than {MAX_DEPTH} levels deep, which no trace does")
-
-    @classmethod
-    def too_large(cls) -> "TraceError":
-        return cls(f"holds more than {MAX_BYTES >> 30} GiB, the limit for a trace. Record fewer steps")
-
-
-class _ZstdFile:
-    """Arrow's zstd stream, made to fail as ``GzipFile`` does: only after all that came before the break."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._stream = pa.CompressedInputStream(file, "zstd")
-        self._broken = False
-
-    def read1(self, size: int) -> bytes:
-        if self._broken:
-            raise EOFError
-        block = bytearray(size)
-        try:
-            return bytes(block[: self._stream.readinto(block)])
-        except OSError as error:
-            raise_if_the_jobs(error)
-            if error.errno is not None:  # the disk failed, not the stream
-                raise
-        # Arrow does not say how much it wrote before it failed, but JSON does not end in zeros.
-        self._broken = True
-        return bytes(block.rstrip(b"\0")) or self.read1(size)
 
 
 class Source:
     def __init__(self, file: BinaryIO, progress: Callable[[float], None] | None) -> None:
         self._file, self._progress, self._file_size = file, progress, file.seek(0, os.SEEK_END)
         if self._file_size > MAX_BYTES:
-            raise TraceError.too_large()
+            raise TraceError(_TOO_LARGE)
         file.seek(0)
         magic = file.read(4)
         file.seek(0)
@@ -71,7 +43,7 @@ class Source:
         if re.match(_GZIP, magic):
             self._stream, self._packing = gzip.GzipFile(fileobj=file), "gzipped"
         elif re.match(_ZSTD, magic):
-            self._stream, self._packing = _ZstdFile(file), "compressed with zstd"
+            self._stream, self._packing = pa.CompressedInputStream(file, "zstd"), "compressed with zstd"
         self._size = 0
         self.cut_short = False  # the compressed stream ends early, or is damaged
         self._head = self._unread = self._read_bytes(1 << 16)
@@ -91,16 +63,17 @@ class Source:
 
     def _read_bytes(self, size: int) -> bytes:
         parts: list[bytes] = []
+        # read1 gives what came before a break in a compressed stream, where read would lose it.
+        read = self._read_zstd if isinstance(self._stream, pa.CompressedInputStream) else self._stream.read1
         try:
-            # read1 gives what came before a break in a compressed stream, where read would lose it.
-            while size > 0 and not self.cut_short and (part := self._stream.read1(size)):
+            while size > 0 and not self.cut_short and (part := read(size)):
                 parts.append(part)
                 size -= len(part)
         except (EOFError, zlib.error, gzip.BadGzipFile):
             self.cut_short = True
         self._size += sum(map(len, parts))
         if self._size > MAX_BYTES:
-            raise TraceError.too_large()
+            raise TraceError(_TOO_LARGE)
         if self._size > max(_FREE_EXPANSION_BYTES, MAX_EXPANSION * self._file.tell()):
             raise TraceError(
                 f"unpacks to more than {MAX_EXPANSION} times its size. Unpack it if you trust it"
@@ -108,3 +81,16 @@ class Source:
         if self._progress:
             self._progress(self._file.tell() / max(self._file_size, 1))
         return b"".join(parts)
+
+    def _read_zstd(self, size: int) -> bytes:
+        """As ``GzipFile.read1`` does, it gives all that came before a break."""
+        block = bytearray(size)
+        try:
+            return bytes(block[: self._stream.readinto(block)])
+        except OSError as error:
+            raise_if_the_jobs(error)
+            if error.errno is not None:  # the disk failed, not the stream
+                raise
+        self.cut_short = True
+        # Arrow does not say how much it wrote before it failed, but JSON does not end in zeros.
+        return bytes(block.rstrip(b"\0"))

@@ -10,7 +10,7 @@ from ...events import schema
 from ...events.columns import group, has_any, numbers, present, text
 from ...events.memory import histories
 from ...events.metadata import Metadata
-from ...events.steps import step_of_rows
+from ...events.steps import LOADER_PREFIX, step_of_rows
 from . import names, wire
 from .plane import Plane
 from .wire import Chunk, Piece, Rows
@@ -47,7 +47,11 @@ class _Space:
             raise ValueError("an XSpace spans at most 106 days, and these events span more")
         self._backward = text(events, "phase").among("backward")
         self._duration_ps = self._picoseconds()
-        self._find_steps()
+        # A part of a step would falsify the step times.
+        partial = numbers(events, "unfinished") | numbers(events, "cut")
+        self._steps = np.flatnonzero(self._kind.among("step") & ~partial)
+        self._numbers = numbers(events, "step")[self._steps]
+        self._step_of = step_of_rows(events, self._steps)
 
     def _picoseconds(self) -> np.ndarray:
         """XProf loses an op that ends together with the op around it, so it ends a picosecond sooner."""
@@ -60,13 +64,6 @@ class _Space:
             rows, above = rows[tied], above[tied]
             duration[rows] -= is_op[above] & (duration[rows] > 0)
         return duration
-
-    def _find_steps(self) -> None:
-        """Gives each row the place of its step. A part of a step would falsify the step times."""
-        partial = numbers(self._events, "unfinished") | numbers(self._events, "cut")
-        self._steps = steps = np.flatnonzero(self._kind.among("step") & ~partial)
-        self._numbers = numbers(self._events, "step")[steps]
-        self._step_of = step_of_rows(self._events, steps)
 
     def planes(self) -> list[Plane]:
         on_device = self._kind.among("device")
@@ -114,7 +111,7 @@ class _Space:
         is_used = np.bincount(self._name.codes[rows], minlength=len(distinct)) > 0
         ids = plane.event_names(*names.event_names(distinct.filter(is_used)))
         is_op = self._kind.among("op")
-        is_input = self._name.where(lambda name: name.startswith("enumerate(DataLoader)"))
+        is_input = self._name.starting(LOADER_PREFIX)
 
         def encode(row: int) -> bytes:
             module = self._module.at(row)
@@ -126,12 +123,12 @@ class _Space:
         def heads(examples: np.ndarray) -> pa.Array:
             """Every annotation may have a name of its own, so only the names of ops are seen by Python."""
             op = np.where(is_op, self._name.codes, -1)
-            stats = self._by_group(examples, [op, is_input.view(np.int8), *places], _row_by_row(encode))
+            stats = self._by_group(examples, [op, is_input, *places], _row_by_row(encode))
             name = (np.cumsum(is_used) - 1)[self._name.codes[examples]]
             return wire.joined([ids.take(name), stats(examples)])
 
-        places = [self._module.codes, self._backward.view(np.int8)]
-        return self._by_group(rows, [self._name.codes, is_op.view(np.int8), *places], heads)
+        places = [self._module.codes, self._backward]
+        return self._by_group(rows, [self._name.codes, is_op, *places], heads)
 
     def _timing(self, rows: Rows) -> pa.Array:
         return wire.integer_fields({2: self._offset_ps(self._start[rows]), 3: self._duration_ps[rows]})
@@ -215,13 +212,7 @@ class _Space:
             stats = {"tf_op": maker.partition(":")[0]} if op.at(row) else {}
             return name + _stats(plane, allocators[owner[row]] | stats)
 
-        keys: list[np.ndarray] = [
-            owner,
-            (size > 0).view(np.int8),
-            op.codes,
-            self._module.codes,
-            self._backward.view(np.int8),
-        ]
+        keys = [owner, size > 0, op.codes, self._module.codes, self._backward]
         amounts = {"bytes_allocated": level, "requested_bytes": abs(size), "allocation_bytes": abs(size)}
         # Metal reports no addresses. The size stands in, so that a free undoes an allocation of its size.
         amounts["addr"] = np.where(
