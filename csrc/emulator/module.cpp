@@ -1,8 +1,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Exceptions.h>
 
-#include "emulator/dispatch/registration.h"
 #include "emulator/kernels/kernels.h"
 #include "emulator/runtime/autograd_thread.h"
 #include "emulator/runtime/hooks.h"
@@ -19,21 +19,10 @@ namespace {
 
 py::handle reports;  // the module torch_ext.emulator.reports, kept for ever
 
-template <class Action>
-void with_short_errors(Action action) {
-  try {
-    action();
-  } catch (const c10::Error& error) {
-    throw std::runtime_error(error.what_without_backtrace());
-  }
-}
-
-void start(std::vector<std::string> dense, std::vector<std::string> sparse,
-           std::vector<std::string> compressed_sparse, bool fall_back, py::object reports_module) {
+void start(const OpNames& dense, const OpNames& sparse, const OpNames& compressed_sparse, bool fall_back,
+           py::object reports_module) {
   reports = reports_module.release();
-  with_short_errors([&] {
-    register_kernels({std::move(dense), std::move(sparse), std::move(compressed_sparse)}, fall_back);
-  });
+  register_kernels(dense, sparse, compressed_sparse, fall_back);
   start_autograd_thread();
   install_hooks();
 }
@@ -57,6 +46,9 @@ void report(const char* function, const std::string& op, std::initializer_list<i
 }
 
 PYBIND11_MODULE(_emulator, m) {
+  // Gives torch's errors their Python types, and leaves the C++ backtrace out of their messages.
+  py::register_local_exception_translator(
+      [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   m.def("obstacle", &obstacle_to_hooks);
   m.def("start", &start);
   m.def("redirect_cpu_allocator", &redirect_cpu_allocator);
@@ -71,7 +63,7 @@ PYBIND11_MODULE(_emulator, m) {
     macos_major = major;
     macos_minor = minor;
   });
-  m.def("check_stream", [](int64_t id) { with_short_errors([=] { checked_stream(id); }); });
+  m.def("check_stream", &checked_stream);
   m.def("synchronize_stream", [](int64_t id) { synchronize_stream(checked_stream(id)); });
   m.def("queue_calls", [] { return py::capsule(&kQueueCalls); });
   // For tests.
@@ -79,8 +71,7 @@ PYBIND11_MODULE(_emulator, m) {
   m.def("synchronize_count", [] { return synchronizations.load(); });
   m.def("synchronize_count_off_queue", [] { return synchronizations_off_queue.load(); });
   m.def("resize_storage", [](py::handle storage, size_t bytes) {
-    with_short_errors(
-        [=] { resize_storage(*torch::createStorage(storage.ptr()).unsafeGetStorageImpl(), bytes); });
+    resize_storage(*torch::createStorage(storage.ptr()).unsafeGetStorageImpl(), bytes);
   });
 }
 

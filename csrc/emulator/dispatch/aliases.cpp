@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "emulator/dispatch/host_scope.h"
-#include "emulator/dispatch/refusals.h"
+#include "emulator/dispatch/limits.h"
 #include "emulator/runtime/copies.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/reports.h"
@@ -39,12 +39,12 @@ void move_to_device(c10::StorageImpl& from, c10::StorageImpl& to) {
     data = from.set_data_ptr({});
     data.unsafe_set_device(the_device());
   } else {  // allocated on one of the kernel's worker threads, say
-    data = device_allocator()->allocate(from.nbytes());
+    data = device_allocator->allocate(from.nbytes());
     if (data) std::memcpy(data.get(), from.data(), from.nbytes());
   }
   to.set_data_ptr_noswap(std::move(data));
   to.set_nbytes(from.nbytes());
-  to.set_allocator(device_allocator());
+  to.set_allocator(device_allocator);
   to.set_resizable(true);
   note_write(to);
 }
@@ -91,7 +91,7 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool written) {
 }
 
 void Aliases::report_any_race(const std::string& op) const {
-  if (unawaited_writer_) report("stream_race", op, {current_stream(), *unawaited_writer_});
+  if (unawaited_writer_) report("stream_race", op, {current_stream, *unawaited_writer_});
 }
 
 void Aliases::write_back() {
@@ -127,7 +127,7 @@ c10::Storage Aliases::device_storage_for(const c10::Storage& host) {
   for (const Twin& twin : twins_) {
     if (twin.host.is_alias_of(host)) return twin.device;
   }
-  c10::Storage copy(c10::Storage::use_byte_size_t(), 0, device_allocator(), true);
+  c10::Storage copy(c10::Storage::use_byte_size_t(), 0, device_allocator, true);
   move_to_device(*host.unsafeGetStorageImpl(), *copy.unsafeGetStorageImpl());
   return copy;
 }

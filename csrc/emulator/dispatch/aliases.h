@@ -20,6 +20,7 @@ class Aliases {
   void report_any_race(const std::string& op) const;
 
  private:
+  // A storage of the device, and the CPU storage over the same bytes.
   struct Twin {
     c10::Storage device, host;
   };

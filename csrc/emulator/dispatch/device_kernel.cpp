@@ -1,8 +1,10 @@
-#include "emulator/dispatch/device_kernel.h"
+// The mps kernel of most ops. It refuses what a Mac refuses, then runs a CPU kernel on aliased tensors.
+#include <ATen/core/dispatch/Dispatcher.h>
 
+#include "emulator/dispatch/aliases.h"
 #include "emulator/dispatch/host_scope.h"
-#include "emulator/dispatch/refusals.h"
 #include "emulator/dispatch/widening.h"
+#include "emulator/kernels/kernels.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/occupancy.h"
 #include "emulator/runtime/waiting.h"
@@ -20,8 +22,7 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
   return type->kind() == kind || (type->containedTypes().size() == 1 && holds(type->containedType(0), kind));
 }
 
-template <class Visit>
-void for_each_tensor(const c10::IValue& value, Visit visit) {
+void for_each_tensor(const c10::IValue& value, auto visit) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor());
   } else if (value.isList()) {
@@ -32,8 +33,7 @@ void for_each_tensor(const c10::IValue& value, Visit visit) {
 }
 
 // A list may be the caller's own, so it is copied.
-template <class Convert>
-void convert_tensors(c10::IValue& value, Convert convert) {
+void convert_tensors(c10::IValue& value, auto convert) {
   if (value.isTensor()) {
     value = convert(std::move(value).toTensor());
   } else if (value.isList()) {
@@ -85,111 +85,138 @@ void run_deferring_index_errors(c10::Stack& stack, size_t first, c10::function_r
   kernel();
 }
 
+class DeviceKernel final : public c10::OperatorKernel {
+ public:
+  explicit DeviceKernel(c10::KernelFunction stand_in) : stand_in_(std::move(stand_in)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    std::call_once(studied_, [&] { study(op); });
+    const c10::FunctionSchema& schema = op.schema();
+    const size_t first = stack->size() - schema.arguments().size();
+    c10::IValue* const arguments = stack->data() + first;
+    const c10::ArrayRef<c10::IValue> all(arguments, schema.arguments().size());
+
+    Occupancy occupancy(schema.name());
+    check_tensors(schema, all);
+    if (dtype_ && !all[*dtype_].isNone()) check_can_exist(all[*dtype_].toScalarType(), 0);
+    for (const Limit& limit : limits_) limit({schema, all});
+    if (waits_for_stream(all)) wait_for_stream();
+    if (generator_) {
+      arguments[*generator_] =
+          RandomBits(arguments[*generator_].toOptional<at::Generator>()).as_cpu_generator();
+    }
+    if (device_) arguments[*device_] = c10::Device(c10::DeviceType::CPU);
+
+    Aliases aliases;
+    run_on_host(op, keys, *stack, aliases);
+    aliases.report_any_race(schema.name());
+  }
+
+ private:
+  struct TensorParameter {
+    size_t position;
+    bool written;
+    bool may_be_on_cpu;
+    bool may_be_cpu_scalar;
+  };
+
+  // Worked out at the first call, since most ops are never called.
+  void study(const c10::OperatorHandle& op) {
+    const c10::FunctionSchema& schema = op.schema();
+    indexes_ = is_one_of(schema.name(), {"aten::index", "aten::_index_put_impl_"});
+    // These ops give their index to Metal as a buffer, so it cannot be a scalar on the CPU.
+    const bool gathers = is_one_of(schema.name(), {"aten::index_select", "aten::gather"});
+    for (size_t position = 0; position < schema.arguments().size(); ++position) {
+      const c10::Argument& argument = schema.arguments()[position];
+      if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator_ = position;
+      if (holds(argument.type(), c10::TypeKind::DeviceObjType)) device_ = position;
+      if (holds(argument.real_type(), c10::TypeKind::ScalarTypeType)) dtype_ = position;
+      if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
+      const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+      // torch itself moves indices to the device, and reads a learning rate or a probability on the CPU.
+      const bool may_be_on_cpu =
+          indexes_ ? argument.name() == "indices" : is_one_of(argument.name(), {"lr", "p"});
+      tensors_.push_back(
+          {position, written, may_be_on_cpu, !written && !gathers && !(indexes_ && position == 0)});
+    }
+    limits_ = limits_of(schema);
+    widens_ = may_need_widening(schema);
+    reads_back_ =
+        !indexes_ && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
+  }
+
+  void check_tensors(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) const {
+    for (const TensorParameter& parameter : tensors_) {
+      for_each_tensor(arguments[parameter.position], [&](const at::Tensor& tensor) {
+        if (tensor.is_mps()) return check_can_compute(tensor.scalar_type());
+        if (tensor.is_cpu() &&
+            (parameter.may_be_on_cpu || (parameter.may_be_cpu_scalar && tensor.dim() == 0))) {
+          return;
+        }
+        TORCH_CHECK(!indexes_ || parameter.position != 0 || !tensor.is_cpu(),
+                    "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
+        // torch sends an op here if its generator is the device's, even with all its tensors on the CPU.
+        TORCH_CHECK(!generator_ || !arguments[*generator_].isGenerator() ||
+                        arguments[*generator_].toGenerator().device().is_cpu(),
+                    "Expected a 'cpu' device type for generator but found 'mps'.", kNotOnDevice);
+        refuse_mixed_devices(schema, parameter.position, tensor.device());
+      });
+    }
+  }
+
+  // An op whose result's size or value the host needs waits for the stream, as .item() does.
+  bool waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const {
+    bool waits = reads_back_;
+    if (indexes_) {
+      for_each_tensor(arguments[1], [&](const at::Tensor& index) {
+        waits |= index.is_cpu() || index.scalar_type() == at::kBool;
+      });
+    }
+    return waits;
+  }
+
+  void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack,
+                   Aliases& aliases) const {
+    const size_t first = stack.size() - op.schema().arguments().size();
+    HostScope scope(HostScope::kDeviceMemory);
+    for (const TensorParameter& parameter : tensors_) {
+      convert_tensors(stack[first + parameter.position], [&](at::Tensor tensor) {
+        return tensor.defined() && tensor.is_mps() ? aliases.to_host(tensor, parameter.written)
+                                                   : std::move(tensor);
+      });
+    }
+    const c10::DispatchKeySet cpu(keys.has(c10::DispatchKey::Sparse) ? c10::DispatchKey::SparseCPU
+                                                                     : c10::DispatchKey::CPU);
+    if (stand_in_.isValid()) {
+      stand_in_.callBoxed(op, cpu, &stack);
+    } else if (widens_) {
+      run_widening(op.schema(), stack, [&] { op.redispatchBoxed(cpu, &stack); });
+    } else if (indexes_) {
+      run_deferring_index_errors(stack, first, [&] { op.redispatchBoxed(cpu, &stack); });
+    } else {
+      op.redispatchBoxed(cpu, &stack);
+    }
+    aliases.write_back();
+    for (size_t result = first; result < stack.size(); ++result) {
+      convert_tensors(stack[result], [&](at::Tensor tensor) { return aliases.to_device(std::move(tensor)); });
+    }
+  }
+
+  c10::KernelFunction stand_in_;
+  std::once_flag studied_;
+  std::vector<TensorParameter> tensors_;
+  std::optional<size_t> generator_, device_, dtype_;
+  std::vector<Limit> limits_;
+  bool widens_ = false;
+  bool reads_back_ = false;
+  bool indexes_ = false;  // the op is x[index] or x[index] = y
+};
+
 }  // namespace
 
-void DeviceKernel::study(const c10::OperatorHandle& op) {
-  const c10::FunctionSchema& schema = op.schema();
-  indexes_ = is_one_of(schema.name(), {"aten::index", "aten::_index_put_impl_"});
-  // Their index goes to Metal as a buffer, however small it is.
-  const bool gathers = is_one_of(schema.name(), {"aten::index_select", "aten::gather"});
-  for (size_t position = 0; position < schema.arguments().size(); ++position) {
-    const c10::Argument& argument = schema.arguments()[position];
-    if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator_ = position;
-    if (holds(argument.type(), c10::TypeKind::DeviceObjType)) device_ = position;
-    if (holds(argument.real_type(), c10::TypeKind::ScalarTypeType)) dtype_ = position;
-    if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
-    const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    // torch itself moves indices to the device, and reads a learning rate or a probability on the CPU.
-    const bool may_be_on_cpu =
-        indexes_ ? argument.name() == "indices" : is_one_of(argument.name(), {"lr", "p"});
-    tensors_.push_back(
-        {position, written, may_be_on_cpu, !written && !gathers && !(indexes_ && position == 0)});
-  }
-  limits_ = limits_of(schema);
-  widens_ = may_need_widening(schema);
-  reads_back_ =
-      !indexes_ && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
-}
-
-void DeviceKernel::check_tensors(const c10::FunctionSchema& schema,
-                                 c10::ArrayRef<c10::IValue> arguments) const {
-  for (const TensorParameter& parameter : tensors_) {
-    for_each_tensor(arguments[parameter.position], [&](const at::Tensor& tensor) {
-      if (tensor.is_mps()) return check_can_compute(tensor.scalar_type());
-      if (tensor.is_cpu() &&
-          (parameter.may_be_on_cpu || (parameter.may_be_cpu_scalar && tensor.dim() == 0))) {
-        return;
-      }
-      TORCH_CHECK(!indexes_ || parameter.position != 0 || !tensor.is_cpu(),
-                  "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
-      // A generator of the device draws an op to it, though all its tensors are on the CPU.
-      TORCH_CHECK(!generator_ || !arguments[*generator_].isGenerator() ||
-                      arguments[*generator_].toGenerator().device().is_cpu(),
-                  "Expected a 'cpu' device type for generator but found 'mps'.", kNotOnDevice);
-      refuse_mixed_devices(schema, parameter.position, tensor.device());
-    });
-  }
-}
-
-// An op whose result's size or value the host needs waits for the stream, as .item() does.
-bool DeviceKernel::waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const {
-  bool waits = reads_back_;
-  if (indexes_) {
-    for_each_tensor(arguments[1], [&](const at::Tensor& index) {
-      waits |= index.is_cpu() || index.scalar_type() == at::kBool;
-    });
-  }
-  return waits;
-}
-
-void DeviceKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  std::call_once(studied_, [&] { study(op); });
-  const c10::FunctionSchema& schema = op.schema();
-  const size_t first = stack->size() - schema.arguments().size();
-  c10::IValue* const arguments = stack->data() + first;
-  const c10::ArrayRef<c10::IValue> all(arguments, schema.arguments().size());
-
-  Occupancy occupancy(schema.name());
-  check_tensors(schema, all);
-  if (dtype_ && !all[*dtype_].isNone()) check_can_exist(all[*dtype_].toScalarType(), 0);
-  for (const Limit& limit : limits_) limit({schema, all});
-  if (waits_for_stream(all)) wait_for_stream();
-  if (generator_) {
-    arguments[*generator_] =
-        RandomBits(arguments[*generator_].toOptional<at::Generator>()).as_cpu_generator();
-  }
-  if (device_) arguments[*device_] = c10::Device(c10::DeviceType::CPU);
-
-  Aliases aliases;
-  run_on_host(op, keys, *stack, aliases);
-  aliases.report_any_race(schema.name());
-}
-
-void DeviceKernel::run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack,
-                               Aliases& aliases) const {
-  const size_t first = stack.size() - op.schema().arguments().size();
-  HostScope scope(HostScope::kDeviceMemory);
-  for (const TensorParameter& parameter : tensors_) {
-    convert_tensors(stack[first + parameter.position], [&](at::Tensor tensor) {
-      return tensor.defined() && tensor.is_mps() ? aliases.to_host(tensor, parameter.written)
-                                                 : std::move(tensor);
-    });
-  }
-  const c10::DispatchKeySet cpu(keys.has(c10::DispatchKey::Sparse) ? c10::DispatchKey::SparseCPU
-                                                                   : c10::DispatchKey::CPU);
-  if (stand_in_.isValid()) {
-    stand_in_.callBoxed(op, cpu, &stack);
-  } else if (widens_) {
-    run_widening(op.schema(), stack, [&] { op.redispatchBoxed(cpu, &stack); });
-  } else if (indexes_) {
-    run_deferring_index_errors(stack, first, [&] { op.redispatchBoxed(cpu, &stack); });
-  } else {
-    op.redispatchBoxed(cpu, &stack);
-  }
-  aliases.write_back();
-  for (size_t result = first; result < stack.size(); ++result) {
-    convert_tensors(stack[result], [&](at::Tensor tensor) { return aliases.to_device(std::move(tensor)); });
-  }
+c10::KernelFunction on_host(c10::KernelFunction stand_in) {
+  return c10::KernelFunction::makeFromBoxedKernel(
+      c10::BoxedKernel::makeFromFunctor(std::make_unique<DeviceKernel>(std::move(stand_in))));
 }
 
 }  // namespace torch_ext::emulator

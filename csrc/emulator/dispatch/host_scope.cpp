@@ -21,7 +21,7 @@ HostScope::~HostScope() {
 
 c10::Storage host_twin(const c10::Storage& storage) {
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
-          c10::DataPtr(const_cast<void*>(storage.data()), c10::DeviceType::CPU), disguised_device_allocator(),
+          c10::DataPtr(const_cast<void*>(storage.data()), c10::DeviceType::CPU), disguised_device_allocator,
           storage.resizable()};
 }
 

@@ -4,7 +4,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "emulator/runtime/hooks.h"
-#include "torch_releases/differences.h"
 
 namespace torch_ext::emulator {
 namespace {
@@ -36,7 +35,10 @@ Limit refuse(bool (*is_refused)(ScalarType), const char* cause) {
 }
 
 // Metal has only pooling with a fixed window, so the window must come out the same everywhere.
-void check_adaptive_pool(at::IntArrayRef input, at::IntArrayRef output, bool averages) {
+template <bool kAverages>
+void adaptive_pool(const Call& call) {
+  const std::vector<int64_t> output_size = call["output_size"].toIntVector();
+  at::IntArrayRef input = call["self"].toTensor().sizes(), output = output_size;
   if (input.size() < 3 || output.size() != 2) return;  // the kernel has its own errors for these
   input = input.slice(input.size() - 2);
   if (std::min({input[0], input[1], output[0], output[1]}) <= 0) return;
@@ -46,18 +48,12 @@ void check_adaptive_pool(at::IntArrayRef input, at::IntArrayRef output, bool ave
       "Adaptive pool MPS: Input height and width must both be greater than, or equal to, or lesser than "
       "output height and width");
   const at::IntArrayRef larger = shrinks ? input : output, smaller = shrinks ? output : input;
-  TORCH_CHECK(!averages || (larger[0] % smaller[0] == 0 && larger[1] % smaller[1] == 0),
+  TORCH_CHECK(!kAverages || (larger[0] % smaller[0] == 0 && larger[1] % smaller[1] == 0),
               "Adaptive pool MPS: ",
               shrinks ? "input sizes must be divisible by output sizes"
                       : "output sizes must be divisible by input sizes",
               ". Non-divisible input sizes are not implemented on MPS device yet. The input is ", input,
               " and the output ", output, ".");
-}
-
-Limit adaptive_pool(bool averages) {
-  return [=](const Call& call) {
-    check_adaptive_pool(call["self"].toTensor().sizes(), call["output_size"].toIntVector(), averages);
-  };
 }
 
 // Before macOS 15.1, Metal gives wrong values when any dimension of a convolution's output is above 2**16.
@@ -133,61 +129,59 @@ struct Rule {
   bool holds = true;  // in the installed release
 };
 
-const std::vector<Rule>& rules() {
-  static const auto& table = *new std::vector<Rule>{
-      {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"},
-       adaptive_pool(/*averages=*/true),
-       !releases::kAveragePoolsAnySizes},
-      {{"adaptive_max_pool2d"}, adaptive_pool(/*averages=*/false), !releases::kMaxPoolsAnySizes},
-      {{"_mps_convolution", "_mps_convolution_transpose"},
-       refuse(is_integral, "Convolution is supported only for Floating types")},
-      {{"_mps_convolution", "_mps_convolution_transpose"}, convolution_size},
-      {{"_mps_convolution_transpose"}, transposed_3d_convolution},
-      {{"linear"}, refuse(is_integral, "MPS device does not support linear for non-float inputs")},
-      {{"addr"},
-       refuse(is_integral, "MPS device does not support addr for non-float input"),
-       !releases::kHasIntegerAddr},
-      {{"scatter_reduce"}, scatter_of_int64},
-      {{"linalg_matrix_exp"}, matrix_exponential, !releases::kNeedsMacos15},
-      {{"grid_sampler_3d"}, bicubic_volume, releases::kBackendChecksBicubicVolumes},
-      {{"index_reduce"}, refuse(is<at::kLong>, "index_reduce for MPS does not support torch.long dtype")},
-      {{"index_reduce"}, refuse(is_complex, "index_reduce for MPS does not support torch.cfloat dtype")},
-      {{"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"},
-       refuse(is_integral, "Antialiased upsampling on MPS only supports floating-point dtypes")},
-      // No shader is compiled for these dtypes.
-      {{"upsample_bicubic2d"},
-       refuse(is<at::kByte>, "Failed to create function state object for: upsample_bicubic2d_uchar")},
-      {{"renorm"}, refuse(is_complex, "Failed to create function state object for: renorm_float2")},
-      // Matrix decompositions and solvers take only float32, and some in later releases complex64.
-      {{"linalg_lu_factor_ex", "linalg_lu", "_linalg_det", "_linalg_slogdet"},
-       refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types."),
-       !releases::kSolvesComplex},
-      {{"_linalg_solve_ex"},
-       refuse(is_not_float32, "linalg.lu_factor(): MPS only supports floats."),
-       !releases::kSharesFactorizations},
-      {{"_linalg_solve_ex"},
-       refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types."),
-       releases::kSharesFactorizations && !releases::kSolvesComplex},
-      {{"linalg_lu_solve"},
-       refuse(is_not_float32, "linalg.lu_solve(): MPS only supports float32."),
-       releases::kSharesFactorizations && !releases::kSolvesComplex},
-      {{"linalg_inv_ex"}, refuse(is_complex, "linalg_inv: not supported for complex types yet!")},
-      {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
-       refuse(is_not_float32, "linalg.solve.triangular(); Only float is supported!"),
-       !releases::kSolvesComplex},
-      {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
-       refuse(is_not_single_precision, "linalg.solve_triangular(): MPS only supports float32 and complex64"),
-       releases::kSolvesComplex},
-      {{"linalg_qr"},
-       refuse(is_not_float32, "linalg_qr: MPS currently supports float32 only"),
-       !releases::kSharesFactorizations},
-      {{"linalg_qr", "geqrf"},
-       refuse(is_not_float32, "geqrf: MPS currently supports float32 only"),
-       releases::kSharesFactorizations},
-      {{"cholesky_inverse"}, refuse(is_not_float32, "cholesky_inverse: MPS only supports float type!")},
-  };
-  return table;
-}
+// Never destroyed: autograd's thread may run an op while the process exits.
+const auto& kRules = *new std::vector<Rule>{
+    {{"_adaptive_avg_pool2d", "adaptive_avg_pool2d"},
+     adaptive_pool</*kAverages=*/true>,
+     !releases::kAveragePoolsAnySizes},
+    {{"adaptive_max_pool2d"}, adaptive_pool</*kAverages=*/false>, !releases::kMaxPoolsAnySizes},
+    {{"_mps_convolution", "_mps_convolution_transpose"},
+     refuse(is_integral, "Convolution is supported only for Floating types")},
+    {{"_mps_convolution", "_mps_convolution_transpose"}, convolution_size},
+    {{"_mps_convolution_transpose"}, transposed_3d_convolution},
+    {{"linear"}, refuse(is_integral, "MPS device does not support linear for non-float inputs")},
+    {{"addr"},
+     refuse(is_integral, "MPS device does not support addr for non-float input"),
+     !releases::kHasIntegerAddr},
+    {{"scatter_reduce"}, scatter_of_int64},
+    {{"linalg_matrix_exp"}, matrix_exponential, !releases::kNeedsMacos15},
+    {{"grid_sampler_3d"}, bicubic_volume, releases::kBackendChecksBicubicVolumes},
+    {{"index_reduce"}, refuse(is<at::kLong>, "index_reduce for MPS does not support torch.long dtype")},
+    {{"index_reduce"}, refuse(is_complex, "index_reduce for MPS does not support torch.cfloat dtype")},
+    {{"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"},
+     refuse(is_integral, "Antialiased upsampling on MPS only supports floating-point dtypes")},
+    // No shader is compiled for these dtypes.
+    {{"upsample_bicubic2d"},
+     refuse(is<at::kByte>, "Failed to create function state object for: upsample_bicubic2d_uchar")},
+    {{"renorm"}, refuse(is_complex, "Failed to create function state object for: renorm_float2")},
+    // Matrix decompositions and solvers take only float32, and some in later releases complex64.
+    {{"linalg_lu_factor_ex", "linalg_lu", "_linalg_det", "_linalg_slogdet"},
+     refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types."),
+     !releases::kSolvesComplex},
+    {{"_linalg_solve_ex"},
+     refuse(is_not_float32, "linalg.lu_factor(): MPS only supports floats."),
+     !releases::kSharesFactorizations},
+    {{"_linalg_solve_ex"},
+     refuse(is_complex, "linalg.lu_factor(): MPS doesn't support complex types."),
+     releases::kSharesFactorizations && !releases::kSolvesComplex},
+    {{"linalg_lu_solve"},
+     refuse(is_not_float32, "linalg.lu_solve(): MPS only supports float32."),
+     releases::kSharesFactorizations && !releases::kSolvesComplex},
+    {{"linalg_inv_ex"}, refuse(is_complex, "linalg_inv: not supported for complex types yet!")},
+    {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
+     refuse(is_not_float32, "linalg.solve.triangular(); Only float is supported!"),
+     !releases::kSolvesComplex},
+    {{"linalg_solve_triangular", "triangular_solve", "_cholesky_solve_helper"},
+     refuse(is_not_single_precision, "linalg.solve_triangular(): MPS only supports float32 and complex64"),
+     releases::kSolvesComplex},
+    {{"linalg_qr"},
+     refuse(is_not_float32, "linalg_qr: MPS currently supports float32 only"),
+     !releases::kSharesFactorizations},
+    {{"linalg_qr", "geqrf"},
+     refuse(is_not_float32, "geqrf: MPS currently supports float32 only"),
+     releases::kSharesFactorizations},
+    {{"cholesky_inverse"}, refuse(is_not_float32, "cholesky_inverse: MPS only supports float type!")},
+};
 
 }  // namespace
 
@@ -199,10 +193,8 @@ std::string_view family_of(const c10::FunctionSchema& schema) {
 
 std::vector<Limit> limits_of(const c10::FunctionSchema& schema) {
   std::vector<Limit> limits;
-  for (const Rule& rule : rules()) {
-    if (rule.holds && std::count(rule.ops.begin(), rule.ops.end(), family_of(schema)) > 0) {
-      limits.push_back(rule.limit);
-    }
+  for (const Rule& rule : kRules) {
+    if (rule.holds && std::ranges::count(rule.ops, family_of(schema)) > 0) limits.push_back(rule.limit);
   }
   if (releases::kHasFloat8E4m3fn && is_arithmetic(schema)) limits.push_back(arithmetic_in_float8);
   return limits;

@@ -1,11 +1,10 @@
-#include "emulator/dispatch/registration.h"
-
+// Gives the dispatcher a kernel for each op that a Mac has one for, and a fallback for the rest.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/CPUFallback.h>
 
 #include <map>
 #include <unordered_set>
 
-#include "emulator/dispatch/device_kernel.h"
 #include "emulator/kernels/kernels.h"
 #include "emulator/runtime/reports.h"
 
@@ -17,6 +16,8 @@ using c10::KernelFunction;
 using Names = std::unordered_set<std::string_view>;
 
 constexpr const char* kOwner = "torch_ext's emulated mps device";
+
+bool falls_back = false;
 
 // torchvision's macOS build has Metal kernels for these.
 const Names kTorchvisionOps = {
@@ -62,12 +63,11 @@ void fall_back_to_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
-template <bool kFallBack>
 void handle_missing_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const std::string& name = op.operator_name().name;
-  if (kTorchvisionOps.contains(name)) return DeviceKernel()(op, keys, stack);
+  if (kTorchvisionOps.contains(name)) return on_host().callBoxed(op, keys, stack);
   const bool distributed = name.starts_with("c10d::");
-  TORCH_CHECK_NOT_IMPLEMENTED(kFallBack && !distributed, "The operator '", op.operator_name(),
+  TORCH_CHECK_NOT_IMPLEMENTED(falls_back && !distributed, "The operator '", op.operator_name(),
                               "' is not currently implemented for the MPS device. ",
                               distributed ? "Distributed operators cannot fall back to the CPU."
                                           : "To run it on the CPU, set PYTORCH_ENABLE_MPS_FALLBACK=1 before "
@@ -85,10 +85,6 @@ void refuse_for_want_of_a_stand_in(const c10::OperatorHandle& op, c10::Stack*) {
 void record_stream(Tensor&, c10::Stream stream) {
   TORCH_CHECK(stream.device_type() == c10::kMPS, "record_stream expected an mps stream, but got one of ",
               stream.device());
-}
-
-bool has_dense_kernel(const OpTable& ops, std::string_view name) {
-  return std::find(ops.dense.begin(), ops.dense.end(), name) != ops.dense.end();
 }
 
 bool returns_a_view(const c10::FunctionSchema& schema) {
@@ -114,11 +110,6 @@ c10::OperatorHandle find_op(std::string_view name) {
   const size_t dot = std::min(name.find('.'), name.size());
   const std::string base(name.substr(0, dot)), overload(name.substr(std::min(dot + 1, name.size())));
   return c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + base).c_str(), overload.c_str());
-}
-
-KernelFunction on_host(KernelFunction stand_in = {}) {
-  return KernelFunction::makeFromBoxedKernel(
-      c10::BoxedKernel::makeFromFunctor(std::make_unique<DeviceKernel>(std::move(stand_in))));
 }
 
 // Collects every kernel before it registers any, so that a torch whose ops have changed is left as it was.
@@ -151,14 +142,15 @@ class Plan {
       registrations.push_back(c10::Dispatcher::singleton().registerImpl(
           what.first.operator_name(), key, std::move(what.second), std::nullopt, nullptr, kOwner));
     }
+    registrations.push_back(c10::Dispatcher::singleton().registerFallback(
+        DispatchKey::MPS, KernelFunction::makeFromBoxedFunction<&handle_missing_kernel>(), kOwner));
   }
 
  private:
   std::map<std::pair<std::string, DispatchKey>, std::pair<c10::OperatorHandle, KernelFunction>> kernels_;
 };
 
-void add_from_table(Plan& plan, const std::vector<std::string>& names, DispatchKey key,
-                    const Names& metadata_ops) {
+void add_from_table(Plan& plan, const OpNames& names, DispatchKey key, const Names& metadata_ops) {
   for (const std::string& name : names) {
     const c10::OperatorHandle op = find_op(name);
     if (key == DispatchKey::SparseCsrMPS || metadata_ops.contains(name) || returns_a_view(op.schema())) {
@@ -172,36 +164,32 @@ void add_from_table(Plan& plan, const std::vector<std::string>& names, DispatchK
 }
 
 // A Mac runs these on the CPU even with the fallback off, and warns.
-void add_permanent_fallbacks(Plan& plan, const OpTable& ops) {
+void add_permanent_fallbacks(Plan& plan, const OpNames& dense) {
   const auto kernel = KernelFunction::makeFromBoxedFunction<&fall_back_to_cpu>();
   plan.add("embedding_renorm_", kernel, DispatchKey::MPS);
-  if (has_dense_kernel(ops, "_linalg_svd.U")) return;
+  if (std::ranges::count(dense, "_linalg_svd.U") > 0) return;
   plan.add("linalg_svd", kernel, DispatchKey::MPS);
   plan.add("linalg_svd.U", kernel, DispatchKey::MPS);
 }
 
 }  // namespace
 
-void register_kernels(const OpTable& ops, bool fall_back) {
+void register_kernels(const OpNames& dense, const OpNames& sparse, const OpNames& compressed_sparse,
+                      bool fall_back) {
+  falls_back = fall_back;
   Plan plan;
   plan.add(tensor_kernels());
   plan.add(route_kernels());
-  if (has_dense_kernel(ops, "record_stream")) plan.add({kernel<&record_stream>("record_stream")});
+  if (std::ranges::count(dense, "record_stream") > 0) plan.add({kernel<&record_stream>("record_stream")});
   for (const auto list :
        {host::layer_kernels, host::attention_kernels, host::lstm_kernels, host::random_kernels}) {
     plan.add(list(), /*are_stand_ins=*/true);
   }
-  add_from_table(plan, ops.dense, DispatchKey::MPS, kMetadataOps);
-  add_from_table(plan, ops.sparse, DispatchKey::SparseMPS, kSparseMetadataOps);
-  add_from_table(plan, ops.compressed_sparse, DispatchKey::SparseCsrMPS, {});
-  add_permanent_fallbacks(plan, ops);
+  add_from_table(plan, dense, DispatchKey::MPS, kMetadataOps);
+  add_from_table(plan, sparse, DispatchKey::SparseMPS, kSparseMetadataOps);
+  add_from_table(plan, compressed_sparse, DispatchKey::SparseCsrMPS, {});
+  add_permanent_fallbacks(plan, dense);
   plan.register_for_good();
-  [[maybe_unused]] static const auto* const registration =
-      new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerFallback(
-          DispatchKey::MPS,
-          fall_back ? KernelFunction::makeFromBoxedFunction<&handle_missing_kernel<true>>()
-                    : KernelFunction::makeFromBoxedFunction<&handle_missing_kernel<false>>(),
-          kOwner));
 }
 
 }  // namespace torch_ext::emulator

@@ -1,4 +1,4 @@
-// The few kernels that are not simply the CPU's. Each has the signature of the op that it is registered for.
+// The device's kernels. Most are the CPU's, and each of the others has the signature of its op.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -29,6 +29,16 @@ Kernel kernel(const char* op, c10::DispatchKey key = c10::DispatchKey::MPS) {
   return {op, c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(kFunction)),
           c10::guts::function_traits<Signature>::number_of_parameters, key};
 }
+
+// A kernel of the device that runs `stand_in` on the CPU, or with none the op's own CPU kernel.
+c10::KernelFunction on_host(c10::KernelFunction stand_in = {});
+
+// Overloads that a Mac has kernels for, such as "add.out".
+using OpNames = std::vector<std::string>;
+// Registers the kernels listed below, and the CPU's for the other named ops. An op that is not named is
+// refused, or with `fall_back` is run on copies on the CPU.
+void register_kernels(const OpNames& dense, const OpNames& sparse, const OpNames& compressed_sparse,
+                      bool fall_back);
 
 // Each file in this folder lists its kernels. These two lists are given the device's own tensors.
 Kernels tensor_kernels();

@@ -11,12 +11,11 @@ namespace {
 
 // One direction of one layer. Sequences are [step, batch, feature].
 struct Pass {
-  int64_t layer, direction, index;
+  int64_t direction, index;
   TensorList weights;  // of the input and of the hidden state, then their biases, if any
 
   Pass(int64_t layer, int64_t direction, int64_t directions, TensorList all_weights, bool has_biases)
-      : layer(layer),
-        direction(direction),
+      : direction(direction),
         index(layer * directions + direction),
         weights(all_weights.slice(index * (has_biases ? 4 : 2), has_biases ? 4 : 2)) {}
 
@@ -28,10 +27,6 @@ struct Pass {
 
 // For each layer, `outputs` holds its output and then the dropout factors on the way to the next layer.
 constexpr int64_t kOutput = 0, kFactors = 1;
-
-bool drops_out(double dropout, bool train) {
-  return train && dropout > 0;
-}
 
 Tensor input_of(int64_t layer, const Tensor& sequence, const Tensor& outputs, bool drops) {
   if (layer == 0) return sequence;
@@ -56,7 +51,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> lstm(const Tensor& in
   const int64_t directions = bidirectional ? 2 : 1, passes = layers * directions;
   const int64_t steps = sequence.size(0), batch = sequence.size(1), width = state[0].size(2);
   TORCH_CHECK(steps > 0, "Expected sequence length to be larger than 0 in RNN");
-  const bool drops = drops_out(dropout, train);
+  const bool drops = train && dropout > 0;
   const Tensor gates = input.new_empty({passes, steps, batch, 4, width});
   const Tensor cells = input.new_empty({passes, steps, batch, width});
   const Tensor outputs = input.new_zeros({layers, drops ? 2 : 1, steps, batch, directions * width});
@@ -103,7 +98,7 @@ std::tuple<Tensor, std::vector<Tensor>, std::vector<Tensor>> lstm_backward(
     bool batch_first) {
   const auto by_step = [&](const Tensor& tensor) { return batch_first ? tensor.transpose(0, 1) : tensor; };
   const int64_t directions = bidirectional ? 2 : 1, steps = gates.size(1);
-  const bool drops = drops_out(dropout, train);
+  const bool drops = train && dropout > 0;
   const std::vector<Tensor> grad_state{or_zeros(grad_hidden, state[0]).clone(),
                                        or_zeros(grad_cell, state[1]).clone()};
   std::vector<Tensor> grad_weights(weights.size());

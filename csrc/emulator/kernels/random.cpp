@@ -8,21 +8,16 @@
 namespace torch_ext::emulator::host {
 namespace {
 
-// Calls `set(index, kept)` for each of `count` elements, which are kept with probability `p`.
-template <class Set>
-void draw_mask(int64_t count, double p, RandomBits bits, Set set) {
+// Sets each element of a dense tensor of type T to 1 with probability `p`, and otherwise to 0.
+template <class T>
+Tensor draw_mask(Tensor mask, double p, RandomBits bits) {
   const auto threshold = static_cast<uint64_t>(p * 0x1p32);
-  for (int64_t index = 0; index < count; index += 2) {
+  T* const data = mask.mutable_data_ptr<T>();
+  for (int64_t index = 0, count = mask.numel(); index < count; index += 2) {
     const uint64_t two = bits.next();
-    set(index, (two & 0xffffffff) < threshold);
-    if (index + 1 < count) set(index + 1, (two >> 32) < threshold);
+    data[index] = (two & 0xffffffff) < threshold;
+    if (index + 1 < count) data[index + 1] = (two >> 32) < threshold;
   }
-}
-
-Tensor random_mask(const Tensor& model, double p, RandomBits bits) {
-  Tensor mask = at::empty_like(model, at::kBool);
-  draw_mask(mask.numel(), p, bits,
-            [data = mask.mutable_data_ptr<bool>()](int64_t i, bool kept) { data[i] = kept; });
   return mask;
 }
 
@@ -34,7 +29,7 @@ TwoTensors dropout(const Tensor& input, double p, std::optional<bool> train) {
   TORCH_CHECK(input.is_floating_point() || input.is_complex(),
               "native_dropout_mps: input must be a floating-point or complex tensor, got ",
               input.scalar_type());
-  const Tensor mask = random_mask(input, 1 - p, RandomBits(std::nullopt));
+  const Tensor mask = draw_mask<bool>(at::empty_like(input, at::kBool), 1 - p, RandomBits(std::nullopt));
   return {input.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)), mask};
 }
 
@@ -42,10 +37,9 @@ Tensor& bernoulli(Tensor& self, double p, std::optional<at::Generator> generator
   TORCH_CHECK(p >= 0 && p <= 1, "bernoulli_mps_ expects p to be in [0, 1], but got p=", p);
   const RandomBits bits = RandomBits::behind(*generator);
   if (self.scalar_type() != at::kFloat || !self.is_non_overlapping_and_dense()) {
-    return self.copy_(random_mask(self, p, bits));
+    return self.copy_(draw_mask<bool>(at::empty_like(self, at::kBool), p, bits));
   }
-  draw_mask(self.numel(), p, bits,
-            [data = self.mutable_data_ptr<float>()](int64_t i, bool kept) { data[i] = kept; });
+  draw_mask<float>(self, p, bits);
   return self;
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/as_strided_native.h>
@@ -15,7 +16,7 @@
 
 #include "emulator/dispatch/aliases.h"
 #include "emulator/dispatch/host_scope.h"
-#include "emulator/dispatch/refusals.h"
+#include "emulator/dispatch/limits.h"
 #include "emulator/kernels/kernels.h"
 #include "emulator/runtime/copies.h"
 #include "emulator/runtime/memory.h"
@@ -72,28 +73,24 @@ void copy_now(const Tensor& target, const Tensor& source, Aliases& aliases) {
 Tensor empty(IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
              std::optional<at::Device>, std::optional<bool> pin, std::optional<at::MemoryFormat> format) {
   return filled_if_deterministic(
-      at::detail::empty_generic(size, device_allocator(), kDense, checked_dtype(dtype, size, pin), format));
+      at::detail::empty_generic(size, device_allocator, kDense, checked_dtype(dtype, size, pin), format));
 }
 
 Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<at::ScalarType> dtype,
                      std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool> pin) {
-  return filled_if_deterministic(at::detail::empty_strided_generic(size, stride, device_allocator(), kDense,
+  return filled_if_deterministic(at::detail::empty_strided_generic(size, stride, device_allocator, kDense,
                                                                    checked_dtype(dtype, size, pin)));
 }
 
 Tensor zero_tensor(IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                    std::optional<at::Device>, std::optional<bool> pin) {
-  struct NoMemory final : c10::Allocator {
-    c10::DataPtr allocate(size_t) override { return {nullptr, the_device()}; }
-    void copy_data(void*, const void*, size_t) const override {}
-  };
-  static auto* const allocator = new NoMemory;
+  static auto* const allocator = new at::native::ZeroTensorAllocator(the_device());
   return at::detail::empty_generic(size, allocator, kDense.add(c10::DispatchKey::ZeroTensor),
                                    checked_dtype(dtype, size, pin), std::nullopt);
 }
 
 Tensor& set_to_nothing(Tensor& self) {
-  self.set_(c10::Storage(c10::Storage::use_byte_size_t(), 0, device_allocator(), true), 0, {0}, {});
+  self.set_(c10::Storage(c10::Storage::use_byte_size_t(), 0, device_allocator, true), 0, {0}, {});
   return self;
 }
 
@@ -128,7 +125,7 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
     TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "The size of the source ",
                 source.sizes(), " must match the size of the target ", target.sizes());
     at::assert_no_internal_overlap(target);
-    aliases.to_host(source, false);  // checks its bounds, and who wrote it
+    aliases.to_host(source, false);  // only to check its bounds, and for a race with its writer
     // Recycled memory often holds the right values by chance, which would hide a read that comes too early.
     if (making_target) {
       zero_fresh_memory(static_cast<char*>(target.storage().mutable_data()), target.storage().nbytes());
@@ -158,7 +155,7 @@ Tensor copy_from_and_resize(const Tensor& source, const Tensor& target) {
 void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   before_write(&storage);
-  c10::DataPtr data = device_allocator()->allocate(bytes);
+  c10::DataPtr data = device_allocator->allocate(bytes);
   if (data && storage.data()) std::memcpy(data.get(), storage.data(), std::min(bytes, storage.nbytes()));
   storage.set_data_ptr(std::move(data));
   storage.set_nbytes(bytes);

@@ -1,6 +1,5 @@
 #include "emulator/runtime/copies.h"
 
-#include <ATen/core/Tensor.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -44,7 +43,7 @@ struct Copies {
 
 Copies* copies = new Copies;
 
-// The copies in flight are the parent's.
+// A forked child forgets the copies in flight, which are its parent's.
 [[maybe_unused]] const int start_afresh = pthread_atfork(nullptr, nullptr, [] { copies = new Copies; });
 
 const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
@@ -61,8 +60,7 @@ at::Tensor snapshot_of(const at::Tensor& source) {
   return host_view(source).clone();
 }
 
-template <class Predicate>
-void snapshot_sources(Predicate chosen) {
+void snapshot_sources(auto chosen) {
   if (copies->sources_on_device.load(std::memory_order_relaxed) == 0) return;
   std::vector<at::Tensor> replaced;
   std::lock_guard lock(copies->mutex);
@@ -73,9 +71,8 @@ void snapshot_sources(Predicate chosen) {
   }
 }
 
-// The lock is held.
-template <class Predicate>
-void move_downloads(std::list<Download>& into, Predicate chosen) {
+// The caller holds the lock.
+void move_downloads(std::list<Download>& into, auto chosen) {
   for (auto next = copies->downloads.begin(); next != copies->downloads.end();) {
     const auto download = next++;
     if (!chosen(*download)) continue;
@@ -85,8 +82,7 @@ void move_downloads(std::list<Download>& into, Predicate chosen) {
   copies->downloads_after_pruning = copies->downloads.size();
 }
 
-template <class Predicate>
-void deliver(Predicate chosen) {
+void deliver(auto chosen) {
   std::list<Download> due;
   // Held throughout, so that a second thread's synchronization does not return before the data is there.
   std::lock_guard lock(copies->mutex);
@@ -99,8 +95,7 @@ void deliver(Predicate chosen) {
   move_downloads(due, chosen);
 }
 
-template <class Predicate>
-void check_uploads(Predicate chosen, bool only_oldest = false) {
+void check_uploads(auto chosen, bool only_oldest = false) {
   std::list<Upload> due;
   {
     std::lock_guard lock(copies->mutex);

@@ -1,14 +1,10 @@
 // The non_blocking copies that are in flight. Kernels run at once, so these are all that a stream holds.
 #pragma once
 
-#include "emulator/runtime/streams.h"
+#include <ATen/core/ATen_fwd.h>
+#include <c10/core/StorageImpl.h>
 
-namespace at {
-class Tensor;
-}
-namespace c10 {
-struct StorageImpl;
-}
+#include "emulator/runtime/streams.h"
 
 namespace torch_ext::emulator {
 

@@ -10,13 +10,18 @@
 namespace torch_ext::emulator {
 namespace {
 
-// Metal's layout: seven 32-bit words of Philox state, the seed and the offset.
-constexpr size_t kSeedAt = 28, kOffsetAt = 36, kStateSize = 44;
+// The bytes of get_state(), laid out as on a Mac.
+struct [[gnu::packed]] State {
+  uint32_t unused_philox_words[7];
+  uint64_t seed, offset;
+};
 
 class DeviceGenerator final : public c10::GeneratorImpl {
  public:
-  explicit DeviceGenerator(uint64_t seed)
-      : c10::GeneratorImpl(the_device(), c10::DispatchKeySet(c10::DispatchKey::MPS)), seed_(seed) {}
+  explicit DeviceGenerator(uint64_t seed, uint64_t offset = 0)
+      : c10::GeneratorImpl(the_device(), c10::DispatchKeySet(c10::DispatchKey::MPS)),
+        seed_(seed),
+        offset_(offset) {}
 
   static c10::DeviceType device_type() { return c10::DeviceType::MPS; }
 
@@ -36,35 +41,23 @@ class DeviceGenerator final : public c10::GeneratorImpl {
   uint64_t take_offset() { return offset_++; }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    const at::TensorBase state = at::detail::empty_cpu({kStateSize}, at::kByte);
-    auto* bytes = state.mutable_data_ptr<uint8_t>();
-    const uint64_t seed = seed_, offset = offset_;
-    std::memset(bytes, 0, kStateSize);
-    std::memcpy(bytes + kSeedAt, &seed, sizeof seed);
-    std::memcpy(bytes + kOffsetAt, &offset, sizeof offset);
+    const at::TensorBase state = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    new (state.mutable_data_ptr()) State{.unused_philox_words = {}, .seed = seed_, .offset = offset_};
     return state.getIntrusivePtr();
   }
 
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == kStateSize, "RNG state is wrong size");
-    const auto* bytes = static_cast<const uint8_t*>(state.data());
-    uint64_t seed = 0, offset = 0;
-    std::memcpy(&seed, bytes + kSeedAt, sizeof seed);
-    std::memcpy(&offset, bytes + kOffsetAt, sizeof offset);
-    seed_ = seed;
-    offset_ = offset;
+    TORCH_CHECK(state.numel() == sizeof(State), "RNG state is wrong size");
+    const auto* saved = static_cast<const State*>(state.data());
+    seed_ = saved->seed;
+    offset_ = saved->offset;
   }
 
  private:
-  DeviceGenerator* clone_impl() const override {
-    auto* copy = new DeviceGenerator(seed_);
-    copy->set_offset(offset_);
-    return copy;
-  }
+  DeviceGenerator* clone_impl() const override { return new DeviceGenerator(seed_, offset_); }
 
-  std::atomic<uint64_t> seed_;
-  std::atomic<uint64_t> offset_{0};
+  std::atomic<uint64_t> seed_, offset_;
 };
 
 }  // namespace

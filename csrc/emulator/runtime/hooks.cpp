@@ -2,12 +2,11 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <sstream>
 
-#include "emulator/dispatch/refusals.h"
+#include "emulator/dispatch/limits.h"
 #include "emulator/runtime/events.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/host_memory.h"
@@ -22,13 +21,8 @@ namespace {
 
 std::atomic<bool> tracing{false};
 
-struct EventCalls {
-  static void record(uint32_t id, int64_t stream) { record_event(id, checked_stream(stream)); }
-  static void wait(uint32_t id, int64_t stream) { wait_for_event(id, checked_stream(stream)); }
-};
-
-// Holds no state: see replace_in_place.
-struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls> {
+// Has no data members, since replace_in_place puts it where torch's own hooks were.
+struct Hooks final : EventHooks {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -50,10 +44,10 @@ struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls>
   }
   void* getDispatchQueue() const override { return serial_queue; }
 
-  c10::Allocator* getMPSDeviceAllocator() const override { return device_allocator(); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  c10::Allocator* getMPSDeviceAllocator() const override { return device_allocator; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator; }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
-  void emptyCache() const override { device_allocator()->emptyCache(); }
+  void emptyCache() const override { device_allocator->emptyCache(); }
   size_t getCurrentAllocatedMemory() const override { return device_memory.allocated; }
   size_t getDriverAllocatedMemory() const override { return device_memory.reserved; }
   size_t getRecommendedMaxMemory() const override { return device_memory.size; }
@@ -76,18 +70,12 @@ struct Hooks final : releases::WithEventHooks<at::MPSHooksInterface, EventCalls>
     tracing = any;
   }
   void profilerStopTrace() const override { tracing = false; }
-
-  uint32_t acquireEvent(bool timed) const override { return acquire_event(timed); }
-  void releaseEvent(uint32_t id) const override { release_event(id); }
-  void synchronizeEvent(uint32_t id) const override { synchronize_event(id); }
-  bool queryEvent(uint32_t id) const override { return query_event(id); }
-  double elapsedTimeOfEvents(uint32_t start, uint32_t end) const override {
-    return milliseconds_between(start, end);
-  }
 };
 
 // Overrides what a Mac's guard does and no more, so that what a Mac refuses is refused here.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
+  EventHooks events;
+
   static c10::Stream wrap(StreamId id) { return c10::Stream(c10::Stream::UNSAFE, the_device(), id); }
   static StreamId unwrap(const c10::Stream& stream) {
     return releases::kSwitchesStreams ? checked_stream(stream.id()) : kDefaultStream;
@@ -115,13 +103,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return capability;
   }
 
-  c10::Stream getStream(c10::Device) const override { return wrap(current_stream()); }
+  c10::Stream getStream(c10::Device) const override { return wrap(current_stream); }
   c10::Stream getDefaultStream(c10::Device) const override { return wrap(kDefaultStream); }
   c10::Stream getNewStream(c10::Device, int) const override {
     return wrap(releases::kHasStreamPool ? next_pooled_stream() : kDefaultStream);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    return wrap(exchange_current_stream(unwrap(stream)));
+    return wrap(std::exchange(current_stream, unwrap(stream)));
   }
   bool queryStream(const c10::Stream& stream) const override {
     return releases::kQueriesStreams ? query_stream(unwrap(stream))
@@ -131,21 +119,23 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag flag) const override {
     if (*event == nullptr) {
-      *event = reinterpret_cast<void*>(uintptr_t{acquire_event(releases::asks_for_timing(flag))});
+      *event = reinterpret_cast<void*>(uintptr_t{events.acquireEvent(releases::asks_for_timing(flag))});
     }
-    record_event(id_of(*event), unwrap(stream));
+    events.record(id_of(*event), unwrap(stream));
   }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { release_event(id_of(event)); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    events.releaseEvent(id_of(event));
+  }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) wait_for_event(id_of(event), unwrap(stream));
+    if (event != nullptr) events.wait(id_of(event), unwrap(stream));
   }
-  bool queryEvent(void* event) const override { return event == nullptr || query_event(id_of(event)); }
+  bool queryEvent(void* event) const override { return event == nullptr || events.queryEvent(id_of(event)); }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) synchronize_event(id_of(event));
+    if (event != nullptr) events.synchronizeEvent(id_of(event));
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
-    return milliseconds_between(id_of(start), id_of(end));
+    return events.elapsedTimeOfEvents(id_of(start), id_of(end));
   }
 };
 
@@ -165,7 +155,7 @@ void install_hooks() {
   if (at::detail::getCUDAHooks().isBuilt())
     replace_in_place<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
   default_generator();
-  c10::SetAllocator(c10::DeviceType::MPS, device_allocator());
+  c10::SetAllocator(c10::DeviceType::MPS, device_allocator);
   c10::impl::registerDeviceGuard(c10::DeviceType::MPS, new Guard);
   at::MPSHooksRegistry()->Register("MPSHooks", [] { return std::make_unique<Hooks>(); });
   // torch asks the registry only once, and any check of availability has done so.

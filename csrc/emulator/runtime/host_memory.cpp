@@ -18,7 +18,7 @@ struct PlainAllocator : c10::Allocator {
 };
 
 struct PinnedAllocator final : PlainAllocator {
-  static inline auto& sizes = *new std::map<const char*, size_t>;
+  static inline auto& sizes = *new std::map<const char*, size_t, std::greater<>>;  // highest address first
 
   c10::DataPtr allocate(size_t bytes) override {
     bytes = std::max<size_t>(bytes, 1);
@@ -37,7 +37,7 @@ struct PinnedAllocator final : PlainAllocator {
 
 struct DisguisedAllocator final : PlainAllocator {
   c10::DataPtr allocate(size_t bytes) override {
-    c10::DataPtr data = device_allocator()->allocate(bytes);
+    c10::DataPtr data = device_allocator->allocate(bytes);
     data.unsafe_set_device(c10::DeviceType::CPU);
     return data;
   }
@@ -47,7 +47,7 @@ struct DisguisedAllocator final : PlainAllocator {
 // and take out with SetCPUAllocator then end here, whichever came first.
 struct RedirectingAllocator final : PlainAllocator {
   c10::DataPtr allocate(size_t bytes) override {
-    return allocating_on_device ? disguised_device_allocator()->allocate(bytes)
+    return allocating_on_device ? disguised_device_allocator->allocate(bytes)
                                 : DefaultAllocator::allocate(this, bytes);
   }
 
@@ -61,23 +61,14 @@ struct RedirectingAllocator final : PlainAllocator {
 
 }  // namespace
 
-c10::Allocator* pinned_allocator() {
-  static auto* const allocator = new PinnedAllocator;
-  return allocator;
-}
+c10::Allocator* const pinned_allocator = new PinnedAllocator;
+c10::Allocator* const disguised_device_allocator = new DisguisedAllocator;
 
 bool is_pinned(const void* data) {
   const auto* address = static_cast<const char*>(data);
   std::lock_guard lock(fork_safe_mutex<PinnedAllocator>());
-  auto block = PinnedAllocator::sizes.upper_bound(address);
-  if (block == PinnedAllocator::sizes.begin()) return false;
-  --block;
-  return address < block->first + block->second;
-}
-
-c10::Allocator* disguised_device_allocator() {
-  static auto* const allocator = new DisguisedAllocator;
-  return allocator;
+  const auto block = PinnedAllocator::sizes.lower_bound(address);
+  return block != PinnedAllocator::sizes.end() && address < block->first + block->second;
 }
 
 bool redirect_cpu_allocator() {

@@ -5,11 +5,11 @@
 
 namespace torch_ext::emulator {
 
-c10::Allocator* pinned_allocator();
+extern c10::Allocator* const pinned_allocator;
 bool is_pinned(const void* data);
 
 // Gives device memory that is labelled as the CPU's, so that CPU kernels accept it.
-c10::Allocator* disguised_device_allocator();
+extern c10::Allocator* const disguised_device_allocator;
 
 // While true, what this thread asks of the CPU's allocator comes from the device. A kernel's results are
 // thus checked against the limit before they exist, and are never counted as CPU memory.

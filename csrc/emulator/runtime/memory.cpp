@@ -3,8 +3,6 @@
 #include <bit>
 #include <cstdlib>
 #include <cstring>
-#include <iomanip>
-#include <sstream>
 #include <unordered_set>
 
 #include "emulator/runtime/copies.h"
@@ -15,13 +13,15 @@
 namespace torch_ext::emulator {
 namespace {
 
+using c10::CachingAllocator::format_size;
+
 constexpr size_t kGranule = 256;
 constexpr int kStepBits = 3;  // eight block sizes between one power of two and the next
 
 // Sits just before the data.
 struct alignas(64) Block {
   size_t capacity;
-  size_t charged;
+  size_t charged;  // what counts as allocated: the size asked for, in whole granules
   Block* next_free;
   RecentWrites recent_writes;
 };
@@ -40,18 +40,6 @@ size_t list_for(size_t capacity) {
   return (static_cast<size_t>(shift) << kStepBits) + (capacity >> shift) - (1 << kStepBits);
 }
 
-std::string readable(double bytes) {
-  const char* unit = "bytes";
-  for (const char* larger : {"KiB", "MiB", "GiB"}) {
-    if (bytes <= 1024) break;
-    bytes /= 1024;
-    unit = larger;
-  }
-  std::ostringstream text;
-  text << std::fixed << std::setprecision(*unit == 'b' ? 0 : 2) << bytes << ' ' << unit;
-  return text.str();
-}
-
 void free_block(void* data);
 
 struct DeviceAllocator final : c10::DeviceAllocator {
@@ -62,18 +50,19 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return {nullptr, nullptr, &free_block, the_device()};
-    TORCH_CHECK(bytes < (size_t{1} << 62), "Invalid buffer size: ", readable(bytes));
+    TORCH_CHECK(bytes < (size_t{1} << 62), "Invalid buffer size: ", format_size(bytes));
     const size_t charged = round_up(bytes, kGranule);
     Block* block = take(charged);
     if (block == nullptr) {
       release_download_sources();
       block = take(charged);
     }
-    TORCH_CHECK(
-        block != nullptr, "MPS backend out of memory (MPS allocated: ", readable(device_memory.allocated),
-        ", other allocations: 0 bytes, max allowed: ",
-        readable(device_memory.high_watermark * device_memory.size), "). Tried to allocate ",
-        readable(charged), " on the emulated device. PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit.");
+    TORCH_CHECK(block != nullptr,
+                "MPS backend out of memory (MPS allocated: ", format_size(device_memory.allocated),
+                ", other allocations: 0 bytes, max allowed: ",
+                format_size(device_memory.high_watermark * device_memory.size), "). Tried to allocate ",
+                format_size(charged),
+                " on the emulated device. PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit.");
     return {block + 1, block + 1, &free_block, the_device()};
   }
 
@@ -96,7 +85,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     if (is_over(device_memory.low_watermark, total) || is_over(device_memory.high_watermark, total))
       release_cached();
     auto* block = static_cast<Block*>(std::aligned_alloc(alignof(Block), sizeof(Block) + capacity));
-    TORCH_CHECK(block != nullptr, "MPS backend out of memory: the host has no ", readable(capacity),
+    TORCH_CHECK(block != nullptr, "MPS backend out of memory: the host has no ", format_size(capacity),
                 " left for the emulated device.");
     block->capacity = capacity;
     data_of_blocks.insert(block + 1);
@@ -176,9 +165,7 @@ void free_block(void* data) {
 
 }  // namespace
 
-c10::DeviceAllocator* device_allocator() {
-  return &allocator;
-}
+c10::DeviceAllocator* const device_allocator = &allocator;
 
 bool is_device_memory(const c10::DataPtr& data) {
   return data.get_deleter() == &free_block;

@@ -22,7 +22,7 @@ inline DeviceMemory device_memory;
 
 struct RecentWrites;
 
-c10::DeviceAllocator* device_allocator();
+extern c10::DeviceAllocator* const device_allocator;
 bool is_device_memory(const c10::DataPtr& data);
 // Null unless `data` is a block of the device.
 RecentWrites* recent_writes_to(const c10::DataPtr& data);

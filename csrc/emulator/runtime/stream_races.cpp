@@ -60,7 +60,7 @@ void note_write(const c10::StorageImpl& whole) {
 }
 
 std::optional<StreamId> unawaited_writer(const at::Tensor& tensor) {
-  if (current_stream() == kDefaultStream && !pooled_stream_has_written) return std::nullopt;
+  if (current_stream == kDefaultStream && !pooled_stream_has_written) return std::nullopt;
   const RecentWrites* recent = recent_writes_to(tensor.storage().data_ptr());
   if (recent == nullptr || tensor.numel() == 0) return std::nullopt;
   const Write use = extent_of(tensor);

@@ -1,16 +1,10 @@
 // Finds work on one stream that uses what another stream wrote, with no wait between.
 #pragma once
 
-#include <optional>
+#include <ATen/core/ATen_fwd.h>
+#include <c10/core/StorageImpl.h>
 
 #include "emulator/runtime/streams.h"
-
-namespace at {
-class Tensor;
-}
-namespace c10 {
-struct StorageImpl;
-}
 
 namespace torch_ext::emulator {
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <utility>
 
 #include "emulator/runtime/fork_safe_mutex.h"
 
@@ -19,14 +18,11 @@ struct Stream {
 std::array<Stream, 1 + kPooledStreams> streams;
 Progress awaited_by_host;
 std::atomic<uint64_t> handed_out{0};
-thread_local StreamId current = kDefaultStream;
 
 }  // namespace
 
 void Progress::add(const Progress& other) {
-  for (size_t stream = 0; stream < epochs.size(); ++stream) {
-    epochs[stream] = std::max(epochs[stream], other.epochs[stream]);
-  }
+  std::ranges::transform(epochs, other.epochs, epochs.begin(), std::ranges::max);
 }
 
 StreamId checked_stream(int64_t id) {
@@ -38,16 +34,8 @@ StreamId next_pooled_stream() {
   return 1 + handed_out++ % kPooledStreams;
 }
 
-StreamId current_stream() {
-  return current;
-}
-
-StreamId exchange_current_stream(StreamId stream) {
-  return std::exchange(current, stream);
-}
-
 Moment present_moment() {
-  return {current, streams[current].closed_epochs + 1};
+  return {current_stream, streams[current_stream].closed_epochs + 1};
 }
 
 Progress work_so_far(StreamId stream) {
@@ -67,9 +55,9 @@ Progress work_so_far_on_all_streams() {
 
 Progress work_before_present() {
   std::lock_guard lock(fork_safe_mutex<Stream>());
-  Progress work = streams[current].awaited;
+  Progress work = streams[current_stream].awaited;
   work.add(awaited_by_host);
-  work.epochs[current] = present_moment().epoch;
+  work.epochs[current_stream] = present_moment().epoch;
   return work;
 }
 

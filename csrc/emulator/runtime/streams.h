@@ -30,8 +30,7 @@ struct Progress {
 // Gives `id` back, or throws if no stream has it.
 StreamId checked_stream(int64_t id);
 StreamId next_pooled_stream();
-StreamId current_stream();  // of this thread
-StreamId exchange_current_stream(StreamId stream);
+inline thread_local StreamId current_stream = kDefaultStream;
 
 // Where the work that this thread issues now stands.
 Moment present_moment();

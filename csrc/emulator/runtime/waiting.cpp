@@ -29,7 +29,7 @@ void raise_error_of(StreamId stream) {
 
 void defer_error(std::string message) {
   std::lock_guard lock(fork_safe_mutex<Errors>());
-  if (std::string& first = errors[current_stream()]; first.empty()) first = std::move(message);
+  if (std::string& first = errors[current_stream]; first.empty()) first = std::move(message);
 }
 
 void wait_for_work(const Progress& work) {

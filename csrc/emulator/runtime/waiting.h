@@ -14,7 +14,7 @@ void defer_error(std::string message);
 
 // As an event waits: it raises no kernel's error.
 void wait_for_work(const Progress& work);
-void wait_for_stream(StreamId stream = current_stream());
+void wait_for_stream(StreamId stream = current_stream);
 void wait_for_all_streams();
 
 // torch.mps.synchronize() and its like.
