@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 namespace torch_ext {
 namespace {
@@ -87,28 +88,27 @@ Chunk* Arena::evict() {
   return chunk;
 }
 
-Arena::Copy Arena::begin_copy() {
-  std::lock_guard lock(mutex_);
+std::unique_ptr<Mapping> Arena::copy(std::unique_lock<std::mutex> writers_held) {
+  std::unique_lock first_part(mutex_);
   const size_t chunks = header().chunks;
-  Copy copy{std::make_unique<Mapping>(chunks * kChunkBytes), {}};
-  copy.count_and_serial.resize(chunks);
-  std::memcpy(copy.memory->data(), memory_->data(), sizeof(Header));
-  stamp_stop(*reinterpret_cast<Header*>(copy.memory->data()));
+  auto copy = std::make_unique<Mapping>(chunks * kChunkBytes);
+  std::vector<std::pair<uint32_t, uint64_t>> count_and_serial(chunks);
+  std::memcpy(copy->data(), memory_->data(), sizeof(Header));
+  Header& result = *reinterpret_cast<Header*>(copy->data());
+  stamp_stop(result);
   for (size_t index = 1; index < chunks; ++index) {
     const Chunk* chunk = chunk_at(*memory_, index);
     if (chunk->use == Use::kStack) {
-      std::memcpy(static_cast<void*>(chunk_at(*copy.memory, index)), chunk, kChunkBytes);
+      std::memcpy(static_cast<void*>(chunk_at(*copy, index)), chunk, kChunkBytes);
     } else {
-      copy.count_and_serial[index] = {chunk->count, chunk->serial};
+      count_and_serial[index] = {chunk->count, chunk->serial};
     }
   }
-  return copy;
-}
+  first_part.unlock();
+  writers_held.unlock();
 
-std::unique_ptr<Mapping> Arena::finish_copy(Copy copy) {
-  Header& result = *reinterpret_cast<Header*>(copy.memory->data());
-  for (size_t index = 1; index < copy.count_and_serial.size(); ++index) {
-    const auto [count, serial] = copy.count_and_serial[index];
+  for (size_t index = 1; index < chunks; ++index) {
+    const auto [count, serial] = count_and_serial[index];
     if (count == 0) continue;
     std::lock_guard lock(mutex_);
     const Chunk* source = chunk_at(*memory_, index);
@@ -117,14 +117,14 @@ std::unique_ptr<Mapping> Arena::finish_copy(Copy copy) {
       result.dropped_until_ticks = header().dropped_until_ticks;
       continue;
     }
-    Chunk* target = chunk_at(*copy.memory, index);
+    Chunk* target = chunk_at(*copy, index);
     target->use = source->use;
     target->count = count;
     target->serial = serial;
     std::memcpy(target->records, source->records,
                 source->use == Use::kNames ? count : count * sizeof(Record));
   }
-  return std::move(copy.memory);
+  return copy;
 }
 
 std::unique_ptr<Mapping> Arena::close() {

@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "recorder/clock.h"
 #include "recorder/layout.h"
@@ -25,14 +24,8 @@ class Arena {
   // Hands back a log chunk, full or not, or an empty stack chunk.
   void give_back(Chunk* chunk);
 
-  // A copy is made in two parts, so that writers are held up only for the first, which is short.
-  struct Copy {
-    std::unique_ptr<Mapping> memory;
-    std::vector<std::pair<uint32_t, uint64_t>> count_and_serial;
-  };
-  Copy begin_copy();  // while no thread writes
-  std::unique_ptr<Mapping> finish_copy(Copy copy);
-
+  // No thread may write while `writers_held` is locked. It is unlocked after a short first part of the copy.
+  std::unique_ptr<Mapping> copy(std::unique_lock<std::mutex> writers_held);
   std::unique_ptr<Mapping> close();  // once no thread writes
 
  private:

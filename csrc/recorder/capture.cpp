@@ -140,11 +140,8 @@ std::unique_ptr<Mapping> copy_capture() {
   std::lock_guard keep(control->lifetime);
   std::unique_lock lock(control->mutex);
   if (!control->capture) return nullptr;
-  Arena& arena = control->capture->arena;
   hold_writers();
-  Arena::Copy copy = arena.begin_copy();
-  lock.unlock();
-  return arena.finish_copy(std::move(copy));
+  return control->capture->arena.copy(std::move(lock));
 }
 
 void end_span(Token token) {

@@ -38,10 +38,7 @@ std::atomic<double> fake_tick_ns{1};
 }  // namespace
 
 std::atomic<bool> detail::use_counter{counter_is_steady()};
-
-namespace {
-const Reading first_reading = read();
-}
+static const Reading first_reading = read();
 
 uint64_t detail::slow_ticks() {
   const uint64_t step = fake_step.load(std::memory_order_relaxed);
