@@ -63,7 +63,7 @@ PYBIND11_MODULE(_emulator, m) {
     macos_major = major;
     macos_minor = minor;
   });
-  m.def("check_stream", &checked_stream);
+  m.def("check_stream", [](int64_t id) { checked_stream(id); });
   m.def("synchronize_stream", [](int64_t id) { synchronize_stream(checked_stream(id)); });
   m.def("queue_calls", [] { return py::capsule(&kQueueCalls); });
   // For tests.
