@@ -18,7 +18,6 @@ WAITS = {
     "torch.mps": (lambda x: torch.mps.synchronize(), "mps::synchronize"),
     "torch_ext.mps": (lambda x: torch_ext.mps.synchronize(), "mps::synchronize"),
     "accelerator": (lambda x: torch.accelerator.synchronize(), "mps::synchronize"),
-    "stream": (lambda x: torch.accelerator.current_stream().synchronize(), "mps::synchronize"),
     "torch.Event": (lambda x: wait_for(torch.Event(device="mps")), "mps::Event.synchronize"),
     "mps.Event": (lambda x: wait_for(torch.mps.Event()), "mps::Event.synchronize"),
     "item": (lambda x: x.sum().item(), ".item() synchronized"),
@@ -26,6 +25,8 @@ WAITS = {
     "bincount": (lambda x: x.bincount(), "aten::bincount"),
     "repeat_interleave": (lambda x: x.repeat_interleave(x), "aten::repeat_interleave"),
 }
+if hasattr(torch.mps, "Stream"):
+    WAITS["stream"] = (lambda x: torch.mps.current_stream().synchronize(), "mps::synchronize")
 
 
 def synchronizations(work):
@@ -52,7 +53,7 @@ def test_what_needs_no_wait_is_not_found():
 
 def test_torch_is_left_as_it_was():
     def calls():
-        return torch.Event.synchronize, torch.Stream.synchronize, torch._C._mps_deviceSynchronize
+        return torch.Event.synchronize, torch._C._mps_deviceSynchronize
 
     before = calls()
     with torch_ext.mps.profiler.profile(wait_until_completed=True):

@@ -65,7 +65,16 @@ def test_tables_hold_one_file_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "read_profile", watched)
     assert "aten::mm" in profile.table() and profile.peak_memory() == {"cpu": 7 * 2**20}
     assert len(tables) == 12
-    assert list(recorded_by(profile).overview) == ["step", "op", "module", "device", "memory", "rank"]
+    assert list(recorded_by(profile).overview) == [
+        "utilization",
+        "idle",
+        "step",
+        "op",
+        "module",
+        "device",
+        "memory",
+        "rank",
+    ]
     assert len(tables) == 18
 
 

@@ -150,7 +150,7 @@ def test_annotations_and_steps_get_what_they_launched_even_if_it_runs_later(load
 
     def step():
         job.around("forward", lambda: job.launch(1000))
-        job.around("backward", lambda: (job.host("cuda_runtime", "cudaEventQuery", 2), backward()))
+        job.around("backward", backward)
         job.around("replay", lambda: job.launch(400, op=None))
         job.launch(30, op=None)
 
@@ -159,9 +159,7 @@ def test_annotations_and_steps_get_what_they_launched_even_if_it_runs_later(load
     for profile in load(job.events), torch_ext.load(tmp_path / "again.json"):
         rows = totals(profile)
         assert [rows[name]["device_ns"] for name in ("forward", "backward", "replay")] == [1e6, 2e6, 4e5]
-        assert (
-            rows["backward"]["self_ns"] == 3000
-        )  # of 16, less its call and the 11 that autograd's thread shows
+        assert rows["backward"]["self_ns"] == 2000  # of 14, since autograd's thread shows 12
         assert profile.totals("step")["device_ns"].to_pylist() == [3_430_000, 5000]
         assert values(profile, "op", kind="device")[2:4] == ["replay", "ProfilerStep#0"]
         assert values(profile, "step", kind="device") == [0, 0, 0, 0, 1]

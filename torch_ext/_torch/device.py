@@ -31,13 +31,13 @@ def synchronize_calls() -> list[tuple[object, str]]:
 def waiting_calls() -> dict[str, list[tuple[object, str]]]:
     """Every call through which Python waits for the device, by the name that a profile gives it."""
     return {
-        "mps::synchronize": [*synchronize_calls(), (torch.Stream, "synchronize")],
+        "mps::synchronize": synchronize_calls(),
         "mps::Event.synchronize": [(torch._C, "_mps_synchronizeEvent"), (torch.Event, "synchronize")],
     }
 
 
 def patch_call(undo: Undo, owner: object, name: str, replacement: object) -> None:
-    """Also serves torch.Event and torch.Stream, which are written in C and refuse ``setattr``."""
+    """Also serves torch.Event, which is written in C and refuses ``setattr``."""
     if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
         return undo.patch(owner, name, replacement)
     (members,) = gc.get_referents(vars(owner))  # the dictionary behind the read-only view

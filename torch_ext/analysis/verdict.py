@@ -150,7 +150,8 @@ def _on_layers(modules: list[Row], kernels: list[Row]) -> str | None:
         return 0 < row[f"{measure}_ns"] <= 2 * own and not is_wrapper
 
     top = max(filter(is_layer, modules), key=lambda row: row[f"{measure}_ns"], default=None)
-    if top is None or 4 * held[""] < sum(row["self_ns"] for row in kernels):  # modules explain too little
+    in_modules = sum(row["device_ns"] + row["communication_ns"] for row in modules if row["depth"] == 0)
+    if top is None or 4 * in_modules < sum(row["self_ns"] for row in kernels):  # modules explain too little
         return None
     share = top[f"{measure}_share"]
     return f"The costliest layer is {_short(top['module'])}, with {share:.0%} of the {whole} in modules."
