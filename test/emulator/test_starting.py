@@ -295,3 +295,19 @@ def test_spellings_of_settings():
     ]
     versions = [settings.parse_macos_version(version) for version in ("15", "14.10.1", (26, 1), 15.1)]
     assert versions == [(15, 0), (14, 10), (26, 1), (15, 1)]
+
+
+def test_backward_follows_the_thread_count_on_a_thread_that_autograd_made_itself(run_python):
+    result = run_python("""
+        import torch, torch_ext
+        with torch._subclasses.FakeTensorMode():
+            torch.ones(1, device="cuda")
+        torch.ones(1, requires_grad=True).sin().backward()
+        torch_ext.mps.emulate()
+        for count in (1, 2, 1):
+            torch.set_num_threads(count)
+            x = torch.ones(1, device="mps", requires_grad=True)
+            x.register_hook(lambda grad: print(torch.get_num_threads()))
+            x.sin().backward()
+    """)
+    assert result.stdout.split() == ["1", "2", "1"]

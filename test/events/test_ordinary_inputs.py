@@ -4,15 +4,19 @@ import subprocess
 import sys
 
 import duckdb
+import numpy as np
 import pandas
 import polars
+import pyarrow as pa
 import pytest
 from remote.made_up import MS, ORIGIN, training
 from support import ALL_OPTIONS, assert_well_nested, trainer
 
 import torch_ext
 from torch_ext.analysis.views import NAMES
+from torch_ext.events.metadata import Metadata
 from torch_ext.formats import files
+from torch_ext.result import from_rows
 
 SAVERS = {
     "pandas": lambda old, new: pandas.read_parquet(old).to_parquet(new),
@@ -112,18 +116,17 @@ def test_an_endless_pipe_is_refused(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on memory")
-def test_running_out_of_memory_is_not_called_damage(run_python):
-    outcomes = run_python("""
-        import os, resource, numpy as np, pyarrow as pa, torch_ext
-        from torch_ext.events.metadata import Metadata
-        from torch_ext.result import from_rows
-
-        pa.set_memory_pool(pa.system_memory_pool())  # the others reserve their addresses ahead
-        count = 1_000_000
+def test_running_out_of_memory_is_not_called_damage(run_python, tmp_path):
+    # Made here, so that the reading process has no freed memory of that size to use again.
+    for name, count in ("small", 1), ("p", 1_000_000):
         names = pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), ["op"])
         times = {"start_ns": np.arange(count) * 2, "duration_ns": np.ones(count, int)}
-        from_rows(pa.table({"kind": names, "name": names, **times}), Metadata()).save("p")
-        torch_ext.load("p")
+        from_rows(pa.table({"kind": names, "name": names, **times}), Metadata()).save(tmp_path / name)
+    outcomes = run_python("""
+        import os, resource, pyarrow as pa, torch_ext
+
+        pa.set_memory_pool(pa.system_memory_pool())  # the others reserve their addresses ahead
+        torch_ext.load("small")
         for spare in range(4, 400, 24):
             if os.fork() == 0:
                 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()

@@ -166,7 +166,8 @@ def test_growing_memory(device):
     step, _ = trainer(device)
 
     def work(prof, planted):
-        torch.mps.empty_cache()
+        if device == "mps":
+            torch.mps.empty_cache()
         history = []
         for _ in range(6):
             history.append(torch.ones(1 << 16, device=device))

@@ -74,7 +74,8 @@ class Holder(nn.Module):
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 def test_what_was_live_at_the_peak(device):
     model = nn.Sequential(Holder(keeps=2, borrows=4), Holder(keeps=8, borrows=16), Holder(keeps=1, borrows=1))
-    torch.mps.empty_cache()
+    if device == "mps":
+        torch.mps.empty_cache()
     slack = 0 if counts_exact_bytes(device) else 2 * MIB  # for each block, with none cached
     before = torch.mps.current_allocated_memory() if device == "mps" else 0
     with torch_ext.profile(profile_memory=True, with_stack=True) as prof:

@@ -13,6 +13,8 @@ namespace {
 
 using torch::autograd::Engine;
 
+thread_local bool is_autograd_thread = false;
+
 struct EngineAccess : Engine {
   static auto& queues_of(Engine& engine) { return engine.*&EngineAccess::device_ready_queues_; }
 };

@@ -13,8 +13,6 @@ void start_autograd_thread();
 // free the pass. An exiting Python ends such a thread, and ending it inside a destructor aborts the process.
 void park_autograd_thread_if_ended();
 
-inline thread_local bool is_autograd_thread = false;
-
 constexpr int kNoBackwardPass = -1;
 int current_backward_pass();
 

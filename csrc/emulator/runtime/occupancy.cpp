@@ -1,6 +1,7 @@
 #include "emulator/runtime/occupancy.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/thread_name.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -31,7 +32,8 @@ Occupancy::Occupancy(std::string_view op) {
   ThreadState& thread = this_thread;
   if (thread.depth++ > 0) return;
   const int pass = current_backward_pass();
-  if (std::exchange(thread.last_pass, pass) != pass && is_autograd_thread) {
+  // By its name, since autograd makes the thread itself if it has seen another device first.
+  if (std::exchange(thread.last_pass, pass) != pass && c10::getThreadName().starts_with("pt_autograd")) {
     at::init_num_threads();  // OpenMP's count is per thread, and torch.set_num_threads may have changed it
   }
   const uint64_t alone = (uint64_t{pass != kNoBackwardPass} << 32) | 1;
