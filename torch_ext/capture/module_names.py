@@ -25,6 +25,7 @@ class ModuleNames:
         self.known: dict[int, Entry] = {}  # by the module's id
         self.renamed: dict[str, str] = {}  # of those that were called before the model that holds them
         self.scripted: set[str] = set()
+        self.classes: dict[str, str] = {}  # by path. A root has none, since its path is its class's name.
         self._roots: dict[str, weakref.ref[Module]] = {}
         # For each class, a heap of the numbers to try for a new root. No higher number has been used.
         self._numbers: dict[str, list[int]] = {}
@@ -78,6 +79,8 @@ class ModuleNames:
                     continue  # shared with another model, which named it first
                 self.renamed[old[0]] = path
             entries[key] = self._entry(member, path)
+            if "." in path:
+                self.classes[path] = _class_name(member)
         self.known.update(entries)  # at once, so that an exception leaves no tree half named
 
     def _entry(self, module: Module, path: str) -> Entry:
@@ -94,8 +97,7 @@ class ModuleNames:
         for key in list(self._freed):
             self._freed.pop(key, None)
             heapq.heappush(self._numbers[key[0]], key[1])
-        original = root.original_name if issubclass(type(root), ScriptModule) else ""
-        plain = str(original or type(root).__name__)
+        plain = _class_name(root)
         numbers, number = self._numbers.setdefault(plain, []), 0
         while True:
             number = heapq.heappop(numbers) if numbers else number + 1
@@ -110,6 +112,11 @@ class ModuleNames:
             self._roots[name] = weakref.ref(
                 holder, functools.partial(self._freed.__setitem__, (plain, number))
             )
+
+
+def _class_name(module: Module) -> str:
+    original = module.original_name if issubclass(type(module), ScriptModule) else ""
+    return str(original or type(module).__name__)
 
 
 def _members(top: Module) -> dict[int, tuple[Module, str]]:

@@ -14,6 +14,7 @@ from .._torch import modules
 from .._torch.patching import Undo, attempt
 from ..events import schema
 from ..events.columns import put, text
+from ..events.metadata import Metadata
 from ..formats.spool.raw import Raw
 from .compilation import never_compiled
 from .module_names import Entry, ModuleNames, ScriptedPaths
@@ -50,10 +51,15 @@ class ModulePaths:
         self._find_calls_under_way()
         modules.watch_calls(recorder, undo, self._names.known, self._resolve)
 
-    def complete(self, rows: pa.Table, raw: Raw, duration_ns: int, rank: int) -> pa.Table:
-        """Adds the calls that began before the capture, and gives each module its final path."""
+    def complete(self, rows: pa.Table, raw: Raw, metadata: Metadata) -> pa.Table:
+        """Adds the calls that began before the capture, and gives each module its final path and class."""
+        named = self._names.classes.copy()  # other threads may still be naming modules
+        if classes := {path: name for path, name in named.items() if path not in self._names.renamed}:
+            metadata.extra["module_classes"] = classes
         if self._earlier:
-            earlier = [call.row(raw, duration_ns) | {"rank": rank} for call in self._earlier]
+            earlier = [
+                call.row(raw, metadata.duration_ns) | {"rank": metadata.rank or 0} for call in self._earlier
+            ]
             rows = schema.concatenate(schema.conform(pa.Table.from_pylist(earlier)), schema.conform(rows))
         if self._names.renamed or self._names.scripted:
             rows, scripted = schema.conform(rows), ScriptedPaths(self._names.scripted.copy())

@@ -221,7 +221,7 @@ class Recording:
             metadata.rank, metadata.world_size = self._process.rank, self._process.world_size
             rows = rows.append_column("rank", pa.array(np.full(len(rows), metadata.rank, np.int32)))
         if self._modules is not None:
-            rows = self._modules.complete(rows, raw, metadata.duration_ns, metadata.rank or 0)
+            rows = self._modules.complete(rows, raw, metadata)
         if self._workers is not None:
             rows = self._workers.merge(rows, metadata)
         metadata.notes += dict.fromkeys(self.problems + lasting_problems)
