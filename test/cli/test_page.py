@@ -6,8 +6,11 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from cli import made_up
 from playwright.sync_api import sync_playwright
+from torch import nn
+from torch.jit._script import script  # torch 2.16 has it only under its private name
 
 import torch_ext
 from torch_ext.events.metadata import Metadata
@@ -28,7 +31,7 @@ def browser():
 def show(browser, tmp_path):
     """Opens a profile's page offline. Any error, dialog or request that it makes fails the test."""
     path, trouble = tmp_path / "page.html", []
-    page = browser.new_page(offline=True)
+    page = browser.new_page(offline=True, has_touch=True)
     for event in ("pageerror", "console", "dialog"):
         page.on(event, lambda what: trouble.append(what))
     page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
@@ -53,11 +56,66 @@ def column(page, section, number=1):
     return page.locator(f"#{section} tbody td:nth-child({number})").all_text_contents()
 
 
+def sections(page):
+    return page.locator("nav a").all_text_contents()
+
+
+def cells(page, table):
+    rows = page.locator(f'[aria-label="{table}"] tbody tr').all()
+    return [row.locator("td").all_text_contents() for row in rows]
+
+
+def labels(page):
+    """The names on the timeline's bars, each with its bar's box."""
+    return page.evaluate(
+        """() => [...document.querySelectorAll(".timeline svg svg")].map((label) =>
+            [label.textContent, ...["x", "y", "width"].map((name) => label[name].baseVal.value)])"""
+    )
+
+
+def on_bar(page, name):
+    """Where on the screen the middle of a bar is."""
+    page.locator("#timeline").evaluate("section => section.scrollIntoView(false)")
+    frame = page.locator(".timeline").bounding_box()
+    _, x, y, width = next(label for label in labels(page) if label[0] == name)
+    return frame["x"] + x + width / 2, frame["y"] + y + 8
+
+
+def span(kind, name, start_ms, duration_ms, /, **more):
+    times = {"start_ns": round(start_ms * made_up.MS), "duration_ns": round(duration_ms * made_up.MS)}
+    return {"kind": kind, "name": name, "thread": 1, **times, **more}
+
+
+def profile_of(rows, **metadata):
+    columns = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
+    return from_rows(pa.table(columns), Metadata(options=["with_modules"], **metadata))
+
+
+def gpu_job(loading_ms=(5, 5, 5, 5, 25), marks=None, **metadata):
+    """Each step loads, then runs two layers. The one that costs the host less costs the GPU more."""
+    rows, now = [], 0
+    for step, loading in enumerate(loading_ms):
+        rows += [span("step", f"ProfilerStep#{step}", now, loading + 5, step=step)]
+        rows += [span("annotation", "enumerate(DataLoader)#next", now, loading)]
+        now += loading
+        for layer, op, start, host, queued, device in ("a", "add", 0, 0.8, 1, 1), ("b", "mm", 1, 0.2, 1, 3):
+            place = {"module": f"net.{layer}"}
+            launch = {"op": f"aten::{op}", "launch_thread": 1, "queued_ns": queued * made_up.MS}
+            kernel = place | launch | {"device": "cuda:0", "thread": 7} | (marks or {}).get(op, {})
+            rows += [
+                span("module", f"net.{layer}", now + start, host, **place),
+                span("op", f"aten::{op}", now + start, host, **place),
+                span("device", f"{op}_kernel", now + start + queued, device, **kernel),
+            ]
+        now += 5
+    return profile_of(rows, duration_ns=now * made_up.MS, **metadata)
+
+
 def test_the_verdict_comes_first_and_the_figures_are_right(page):
-    assert page.locator("nav a").all_text_contents() == ["Verdict", "Steps", "Ops", "Modules", "Memory"]
+    assert sections(page) == ["Verdict", "Steps", "Timeline", "Ops", "Modules", "Memory"]
     assert page.inner_text("h1") == "A typical step takes 13.0 ms, 92% of it in forward."
     assert page.locator("#ops tbody tr:first-child td").all_text_contents() == (
-        ["aten::op_b2", "10", "30.0 ms", "25.0%", "30.0 ms", "3.00 ms", "10.0 KiB"]
+        ["aten::op_b2", "30.0 ms", "25.0%", "10", "30.0 ms", "3.00 ms", "10.0 KiB"]
     )
     assert page.inner_text("#steps .readout") == "Step 0: 13.0 ms (forward 12.0 ms, other 1.00 ms)."
     assert page.inner_text("#memory h3") == "cpu: peak 10.0 KiB"
@@ -72,10 +130,20 @@ def test_everything_works_by_keyboard(page):
     def width(name):
         return page.locator(f'.flame [aria-label^="{name}:"]').bounding_box()["width"]
 
-    press(*["Tab"] * 6, "ArrowRight")
+    press(*["Tab"] * 7, "ArrowRight")
     assert page.inner_text("#steps .readout").startswith("Step 1:")
     press("End")
     assert page.inner_text("#steps .readout").startswith("Step 9:")
+
+    press(*["Tab"] * 2, "Enter")
+    assert page.get_attribute("#timeline button:has-text('slowest')", "aria-pressed") == "true"
+    press(*["Tab"] * 5, "ArrowDown", "ArrowDown", "ArrowRight", "ArrowLeft", "ArrowLeft", "Enter")
+    assert page.inner_text("#timeline .readout") == "aten::op_b0: 1.00 ms, at 5.01 ms (op)."
+    assert "Showing 1.20 ms from 4.91 ms." in page.inner_text("#timeline")
+    press("-")
+    assert "Showing 3.60 ms" in page.inner_text("#timeline")
+    press("Escape")
+    assert "Showing 13.0 ms." in page.inner_text("#timeline")
 
     press("Tab", *"OP_B")
     assert column(page, "ops") == [f"aten::op_b{n}" for n in (2, 0, 1, 3, 4)]
@@ -87,7 +155,7 @@ def test_everything_works_by_keyboard(page):
     assert width("net.b") == pytest.approx(whole * 7 / 12, abs=2)
     press(*["Tab"] * 7, "ArrowDown", "ArrowRight", "Enter")
     assert width("net.a") == whole and width("net.a.0") == pytest.approx(whole / 5, abs=2)
-    assert page.inner_text("#modules .readout").startswith("net.a: 50.1 ms, 41.7% of all")
+    assert page.inner_text("#modules .readout").startswith("net.a: 50.1 ms, 41.7% of the time in modules")
     press("Escape")
     assert width("net.a") < whole / 2
 
@@ -114,6 +182,7 @@ def test_names_stay_text(show):
     assert sorted(column(page, "ops")) == sorted(column(page, "device")) == sorted(names)
     assert page.locator(".note").all_text_contents() == names
     assert set(names) <= set(page.locator(".flame button").all_text_contents())
+    assert set(names) <= {label[0] for label in labels(page)}
     assert page.locator("script").count() == 2 and page.locator("img").count() == 0
 
 
@@ -131,7 +200,9 @@ def test_text_has_enough_contrast_and_fits_a_phone(page, scheme):
     page.emulate_media(color_scheme=scheme)
     assert (luminance("card") > 0.5) == (scheme == "light")
     pairs = [(ink, "card") for ink in ("ink", "faint", "accent")]
-    for pair in pairs + [("ink", ground) for ground in ("tint", "rule", "flame-forward", "flame-backward")]:
+    grounds = ["tint", "rule", "flame-forward", "flame-backward", "kernel", "copy", "collective"]
+    grounds += [f"host-{kind}" for kind in ("op", "module", "annotation", "runtime")]
+    for pair in pairs + [("ink", ground) for ground in grounds]:
         darker, lighter = sorted(map(luminance, pair))
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, pair
     page.set_viewport_size({"width": 375, "height": 700})
@@ -145,12 +216,17 @@ def test_ranks_stand_side_by_side(show, tmp_path):
     assert column(page, "ranks") == ["0", "1", "2"]
     assert column(page, "ranks", 3) == ["100 ms", "200 ms", "300 ms"]
     assert "mean over 3 ranks" in page.inner_text("#steps")
+    assert "of rank 1: 21.0 ms" in page.inner_text("#timeline")
+    page.click("text=The slowest step")
+    assert "Step 9 of rank 2: 31.0 ms" in page.inner_text("#timeline")
 
 
 def test_an_empty_profile(show):
     with torch_ext.profile(profile_memory=True) as idle:
         pass
-    assert show(idle).inner_text("h1") == "No op ran during this profile."
+    page = show(idle)
+    assert page.inner_text("h1") == "No op ran during this profile."
+    assert sections(page) == ["Verdict"]
 
 
 def test_a_million_events_fit_and_keep_their_peak(show, tmp_path):
@@ -172,3 +248,199 @@ def test_a_million_events_fit_and_keep_their_peak(show, tmp_path):
     assert (tmp_path / "page.html").stat().st_size < 2_000_000
     assert page.inner_text("#memory h3") == "cpu: peak 1.00 GiB"
     assert "more rows are not in this page" in page.inner_text("#ops")
+
+
+def test_busy_is_drawn_against_idle_by_cause(show):
+    page = show(gpu_job())
+    assert page.inner_text("h1").startswith("Data loading is the limit: the GPU (cuda:0) is idle for 71%")
+    assert cells(page, "devices") == [["cuda:0", "28.6%", "", "71.4%", "20.0 ms", "50.0 ms", "70.0 ms"]]
+    assert "idle for 64% of the time while the host waits for its DataLoader" in page.inner_text("#verdict")
+    assert cells(page, "idle time")[0] == ["waits for its DataLoader", "64.3%", "45.0 ms"]
+    whole = page.locator("#gpu .stack").bounding_box()["width"]
+    parts = [part.bounding_box()["width"] / whole for part in page.locator("#gpu .stack i").all()]
+    assert parts == pytest.approx([20 / 70, 45 / 70, 5 / 70], abs=0.01)
+    assert page.locator("#gpu .stack .striped").count() == 2
+
+
+def test_the_verdicts_shares_are_those_below_it(show):
+    page = show(gpu_job())
+    verdict = page.inner_text("#verdict")
+    assert "aten::mm, with 75% of the ops' GPU time" in verdict
+    assert cells(page, "ops")[0][:3] == ["aten::mm", "15.0 ms", "75.0%"]
+    assert "mm_kernel, with 75% of all kernel time" in verdict
+    assert cells(page, "device")[0][:3] == ["mm_kernel", "15.0 ms", "75.0%"]
+    assert "net.b, with 75% of the GPU time in modules" in verdict
+    whole, layer = (page.locator(f'.flame [aria-label^="{path}:"]') for path in ("net", "net.b"))
+    assert "15.0 ms, 75.0% of the GPU time in modules" in layer.get_attribute("aria-label")
+    assert layer.bounding_box()["width"] / whole.bounding_box()["width"] == pytest.approx(0.75, abs=0.01)
+    page.click("text=Host time")
+    assert layer.bounding_box()["width"] / whole.bounding_box()["width"] == pytest.approx(0.2, abs=0.01)
+
+
+def test_the_timeline_has_the_host_above_the_device(show):
+    page = show(gpu_job())
+    assert page.locator(".timeline .track").all_text_contents() == (
+        ["Host: thread 1", "GPU: cuda:0, stream 7, busy for 4.00 ms"]
+    )
+    boxes = {name: box for name, *box in labels(page)}
+    width = page.locator(".timeline").bounding_box()["width"]
+    assert boxes["ProfilerStep#2"][1] < boxes["a"][1] < boxes["aten::add"][1] < boxes["mm_kernel"][1]
+    assert boxes["mm_kernel"][::2] == pytest.approx([0.7 * width, 0.3 * width], abs=3)
+    page.click("text=The slowest step")
+    assert "Step 4: 30.0 ms." in page.inner_text("#timeline")
+    page.touchscreen.tap(*on_bar(page, "mm_kernel"))
+    assert page.inner_text("#timeline .readout") == (
+        "mm_kernel: 3.00 ms, at 27.0 ms (kernel). Launched 1.00 ms earlier, by aten::mm."
+    )
+
+
+def test_a_steps_timeline_lasts_until_its_last_kernel_ends(show):
+    page = show(gpu_job([5], marks={"mm": {"duration_ns": 9 * made_up.MS}}))
+    assert "Step 0: 10.0 ms. What it launched runs for 6.00 ms more." in page.inner_text("#timeline")
+    assert "slowest" not in page.inner_text("#timeline")
+
+
+def test_the_timeline_zooms_and_moves_by_mouse_and_by_fingers(show):
+    def shows():
+        return re.search("Showing (.*)\\.", page.inner_text("#timeline"))[1]
+
+    page = show(gpu_job())
+    x, y = on_bar(page, "mm_kernel")
+    page.mouse.dblclick(x, y)
+    assert shows() == "3.60 ms from 6.40 ms"
+    page.mouse.down()
+    page.mouse.move(x + page.locator(".timeline").bounding_box()["width"] / 10, y, steps=2)
+    page.mouse.up()
+    assert shows() == "3.60 ms from 6.04 ms"
+    page.keyboard.down("Control")
+    page.mouse.wheel(0, 50)
+    page.keyboard.up("Control")
+    page.locator("text=Showing 5.94 ms").wait_for()
+    page.click("#timeline button:text-is('All')")
+    assert shows() == "10.0 ms"
+
+    x, y = on_bar(page, "ProfilerStep#2")
+    fingers = page.context.new_cdp_session(page)
+    for event, gap in ("touchStart", 50), ("touchMove", 75), ("touchMove", 100):
+        points = [{"x": x + side * gap, "y": y} for side in (-1, 1)]
+        fingers.send("Input.dispatchTouchEvent", {"type": event, "touchPoints": points})
+    fingers.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.locator("text=Showing 5.00 ms from 2.50 ms").wait_for()
+
+
+def test_estimates_and_unfinished_rows_are_marked(show):
+    page = show(gpu_job([5], marks={"add": {"attributes": '{"estimate": true}'}, "mm": {"unfinished": True}}))
+    for label, words in ("≈ add_kernel", "is an estimate"), ("unfinished: mm_kernel", "had not finished"):
+        page.mouse.click(*on_bar(page, label))
+        assert words in page.inner_text("#timeline .readout")
+    assert page.get_attribute(".timeline .marked", "d").count("M") == 2
+    assert "busy for 1.00 ms" in page.text_content(".timeline")
+
+
+@pytest.mark.parametrize(("waited", "words"), [(False, "not GPU time"), (True, "waited for")])
+def test_only_the_gpus_own_time_is_called_so(show, waited, words):
+    ops = [span("op", "aten::mm", start, 1, device="mps", module="net") for start in (0, 2)]
+    page = show(profile_of(ops, extra={"mps_mode": "interval", "wait_until_completed": waited}))
+    assert ("GPU" in sections(page)) == waited
+    assert words in page.locator(".timeline .track").last.text_content()
+    assert words in page.inner_text("#device")
+    assert ("Dispatch %" in page.inner_text("#ops thead")) != waited
+    assert not re.search("(?<!not )GPU time|GPU work|busy for", page.text_content("main"))
+
+
+def test_a_crowded_timeline_keeps_the_longest_and_shows_where_the_rest_lie(show, tmp_path):
+    number = np.arange(200_000)
+    start = number // 2 * 1000 + (number >= 100_000) * 100 * made_up.MS
+    duration = np.where(number % 2, 100, 900)
+    duration[99_999] = 40 * made_up.MS
+    columns = {
+        "kind": np.where(number % 2, "device", "op"),
+        "name": np.where(number == 99_999, "long", "short"),
+        "start_ns": start,
+        "duration_ns": duration,
+        "thread": np.where(number % 2, 0, number // 2 % 14),
+    }
+    page = show(from_rows(pa.table(columns), Metadata()))
+    assert (tmp_path / "page.html").stat().st_size < 1_000_000
+    said = page.inner_text("#timeline")
+    assert "The whole profile: 200 ms." in said
+    assert "Of 200,000 events, 184,000 are left out" in said and "2 quieter threads" in said
+    assert "busy for 50.0 ms" in page.locator(".timeline .track").last.text_content()
+    x, y = on_bar(page, "long")
+    page.mouse.click(x + page.locator(".timeline").bounding_box()["width"] / 2, y + 17)
+    assert re.match(
+        r"Events that are left out lie in these \d+ µs, at 170 ms", page.inner_text("#timeline .readout")
+    )
+
+
+def test_a_tap_selects_a_step(page):
+    page.locator("#steps rect[fill='var(--forward)']").nth(7).tap(force=True)
+    assert page.inner_text("#steps .readout").startswith("Step 7:")
+
+
+def test_a_broken_bar_keeps_its_other_phases_to_scale(show):
+    page = show(gpu_job([5] * 7 + [5000]))
+    forward, data = (
+        [float(bar.get_attribute("height")) for bar in page.locator(f"#steps [fill='var(--{name})']").all()]
+        for name in ("forward", "data")
+    )
+    assert forward[0] > 1 and forward == pytest.approx([forward[0]] * 8)
+    assert data[-1] == pytest.approx(5 * data[0])
+    assert page.locator("#steps [fill='var(--card)']").count() == 1
+    assert "5.00 s" in page.text_content("#steps svg")
+
+
+def test_a_phone_shows_each_name_with_its_main_number(show):
+    page = show(gpu_job(marks={"mm": {"name": "void " + "long_kernel_name" * 15}}))
+    page.set_viewport_size({"width": 360, "height": 700})
+    tables = page.locator(".scroll").all()
+    assert len(tables) == 4
+    for table in tables:
+        frame = table.bounding_box()
+        share = table.locator("td.share").first.bounding_box()
+        assert share["x"] + share["width"] <= frame["x"] + frame["width"] <= 360
+        table.evaluate("table => table.scrollLeft = 500")
+        assert table.locator("td").first.bounding_box()["x"] == pytest.approx(frame["x"], abs=1)
+
+
+def test_sorting_and_searching_scroll_to_the_top(show):
+    page = show(profile_of([span("op", f"op_{number}", number, 0.5) for number in range(100)]))
+    table = page.locator("#ops .scroll")
+    for act in lambda: page.click("#ops th:has-text('Name') button"), lambda: page.fill("#ops input", "op"):
+        assert table.evaluate("table => (table.scrollTop = 900, table.scrollTop)") == 900
+        act()
+        assert table.evaluate("table => table.scrollTop") == 0
+
+
+def test_empty_sections_are_left_out_and_no_clean_bill_is_given(show):
+    page = show(profile_of([span("op", "aten::mm", 0, 1)]))
+    assert sections(page) == ["Verdict", "Timeline", "Ops"]
+    assert "problem" not in page.inner_text("main")
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_modules_show_their_class(show, tmp_path):
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 4)), script(nn.Tanh()))
+    with torch_ext.profile() as profile:
+        model[0](torch.ones(4))  # before its holder, so it is renamed
+        model(torch.ones(4))
+    classes = {"Sequential#2.0": "Sequential", "Sequential#2.0.0": "Linear", "Sequential#2.1": "Tanh"}
+    assert profile.metadata["extra"]["module_classes"] == classes
+    profile.save(tmp_path / "saved.parquet")
+    page = show(torch_ext.load(tmp_path / "saved.parquet"))
+    assert {"Sequential#2", "0 Sequential", "0 Linear"} <= set(
+        page.locator(".flame button").all_text_contents()
+    )
+    assert "0 (Sequential)" in [label[0] for label in labels(page)]
+
+
+def test_classes_outlast_the_combining_of_ranks(show, tmp_path):
+    (tmp_path / "job").mkdir()
+    for rank in range(2):
+        profile = gpu_job(rank=rank, pid=rank + 1, extra={"module_classes": {"net.b": "<b>Block"}})
+        profile.save(tmp_path / "job" / f"{rank}.parquet")
+    torch_ext.load(tmp_path / "job").save(tmp_path / "merged.parquet")
+    page = show(torch_ext.load(tmp_path / "merged.parquet"))
+    assert "b <b>Block" in page.locator(".flame button").all_text_contents()
+    assert len(cells(page, "devices")) == 2
+    assert page.locator(".timeline .track").count() == 2

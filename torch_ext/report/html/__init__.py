@@ -6,28 +6,39 @@ The charts are drawn by the page's own script: the charting libraries are each l
 import base64
 import hashlib
 import json
+from collections.abc import Callable
 from importlib.resources import files
 from string import Template
 
 from ...analysis.recorded import Recorded
 from .content import Content
+from .timeline import Timelines
 
 _MOST_DATA_BYTES = 1_800_000
+_MOST_TIMELINE_BYTES = 800_000  # the tables have the rest
 _MOST_ROWS = 4000
-_SCRIPTS = ("common.js", "table.js", "charts.js", "flame.js", "page.js")
+_MOST_BARS = 8000
+_SCRIPTS = ("common.js", "table.js", "charts.js", "flame.js", "gpu.js", "zoom.js", "timeline.js", "page.js")
 
 
 def render_page(recorded: Recorded) -> str:
-    content, rows = Content(recorded), _MOST_ROWS
-    while len(data := _embedded(content.as_data(rows)).encode()) > _MOST_DATA_BYTES and rows > 1:
-        rows //= 2
+    content = Content(recorded)
+    timelines = _fitted(Timelines(recorded).as_data, _MOST_BARS, _MOST_TIMELINE_BYTES)
+    totals = _fitted(content.as_data, _MOST_ROWS, _MOST_DATA_BYTES - len(timelines))
     script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=data.decode(),
+        data=f"[{totals},{timelines}]",
     )
+
+
+def _fitted(make: Callable[[int], object], count: int, most_bytes: int) -> str:
+    """Halves the count until what is made of it fits. The JSON is ASCII, so its length is its size."""
+    while len(data := _embedded(make(count))) > most_bytes and count > 1:
+        count //= 2
+    return data
 
 
 def _embedded(data: object) -> str:

@@ -1,4 +1,4 @@
-// Charts with one value axis, and a cursor that follows the pointer or the arrow keys.
+// Charts with one value axis, and a cursor that follows the pointer, a tap or the arrow keys.
 
 const PLOT = { left: 68, right: 12, top: 18, bottom: 24, height: 190 };
 
@@ -14,10 +14,13 @@ function ticks(low, high, base) {
 // places: where each point lies, from 0 to 1. marks(x, y, width) draws them; describe(point) reads one out.
 function chart({ label, levels, format, places, marks, describe, point }) {
   const text = readout();
+  const leap = Math.ceil(places.length / 20);
+  const moves = { ArrowLeft: -1, ArrowRight: 1, PageUp: -leap, PageDown: leap, Home: -Infinity, End: Infinity };
   const cursor = shape("line", { class: "cursor", y1: PLOT.top, y2: PLOT.height - PLOT.bottom });
   const frame = element("div", {
     class: "chart", tabindex: 0, role: "group", "aria-label": `${label}. The arrow keys move along it.`,
-    keydown: onKey, pointermove: onPointer,
+    pointermove: onPointer, pointerdown: onPointer,
+    keydown: onKeys(Object.fromEntries(Object.entries(moves).map(([key, move]) => [key, () => select(point + move)]))),
   });
   let width = 0;
   const x = (place) => PLOT.left + place * width;
@@ -28,14 +31,6 @@ function chart({ label, levels, format, places, marks, describe, point }) {
     point = Math.max(0, Math.min(places.length - 1, next));
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, x(places[point]));
     text.textContent = describe(point);
-  }
-
-  function onKey(event) {
-    const leap = Math.ceil(places.length / 20);
-    const move = { ArrowLeft: -1, ArrowRight: 1, PageUp: -leap, PageDown: leap, Home: -Infinity, End: Infinity }[event.key];
-    if (!move || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    select(point + move);
   }
 
   function onPointer(event) {
@@ -63,7 +58,17 @@ function chart({ label, levels, format, places, marks, describe, point }) {
 
 const axisLabel = (x, text, anchor = "middle") => shape("text", { x, y: PLOT.height - 6, "text-anchor": anchor }, text);
 
-function stepChart(steps) {
+// Cuts the longest phase until the bar fits, and the next only if that is not enough. The rest keep their scale.
+function cutToFit(times, ceiling) {
+  const shown = [...times];
+  for (const part of [...times.keys()].sort((a, b) => times[b] - times[a])) {
+    const excess = Math.round(sum(shown) - ceiling);
+    if (excess > 0) shown[part] = Math.max(times[part] - excess, Math.min(times[part], ceiling / 8));
+  }
+  return shown;
+}
+
+function stepChart(steps, onGpu) {
   const parts = Object.entries(steps.parts).filter(([, times]) => times.some(Boolean));
   const totals = steps.labels.map((_, bar) => sum(parts.map(([, times]) => times[bar])));
   const places = totals.map((_, bar) => (bar + 0.5) / totals.length);
@@ -78,16 +83,15 @@ function stepChart(steps) {
     let clipped = -Infinity;
     return totals.flatMap((total, bar) => {
       const middle = x(places[bar]);
-      const squeeze = Math.min(1, ceiling / total);
+      const band = (top, height, colour) => shape("rect", { x: middle - thickness / 2, width: thickness, y: top, height, fill: `var(--${colour})` });
+      const shown = cutToFit(parts.map(([, times]) => times[bar]), ceiling);
       let level = 0;
-      const drawn = parts.map(([name, times]) => {
-        const bottom = y(level);
-        level += times[bar] * squeeze;
-        return shape("rect", { x: middle - thickness / 2, width: thickness, y: y(level), height: bottom - y(level), fill: `var(--${name})` });
+      const drawn = parts.flatMap(([name, times], part) => {
+        const [bottom, top] = [y(level), y((level += shown[part]))];
+        return [band(top, bottom - top, name), shown[part] < times[bar] && band((top + bottom) / 2 - 2, 4, "card")];
       });
-      if (squeeze < 1) {
-        drawn.push(shape("rect", { x: middle - thickness / 2, width: thickness, y: PLOT.top + 6, height: 3, fill: "var(--card)" }));
-        if (middle - clipped > 56) drawn.push(shape("text", { x: (clipped = middle), y: PLOT.top - 5, "text-anchor": "middle" }, time(total)));
+      if (total > ceiling && middle - clipped > 56) {
+        drawn.push(shape("text", { x: (clipped = middle), y: PLOT.top - 5, "text-anchor": "middle" }, time(total)));
       }
       return bar % labelEvery ? drawn : [...drawn, axisLabel(middle, steps.labels[bar].split(" ")[0])];
     });
@@ -96,7 +100,8 @@ function stepChart(steps) {
   function describe(bar) {
     const split = parts.map(([name, times]) => `${name} ${time(times[bar])}`).join(", ");
     const slowest = steps.width * steps.ranks > 1 ? ` The slowest took ${time(steps.slowest[bar])}.` : "";
-    return `Step ${steps.labels[bar]}: ${time(totals[bar])} (${split}).${slowest}`;
+    const launched = onGpu && steps.device[bar] ? ` It launched ${time(steps.device[bar])} of GPU work, summed over streams.` : "";
+    return `Step ${steps.labels[bar]}: ${time(totals[bar])} (${split}).${launched}${slowest}`;
   }
 
   const point = totals.indexOf(sortedTotals[totals.length >> 1]);

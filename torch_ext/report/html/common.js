@@ -34,8 +34,31 @@ function records({ columns }) {
   return columns[names[0]].map((_, row) => Object.fromEntries(names.map((name) => [name, columns[name][row]])));
 }
 
-// Each entry is a label and the name of its colour.
-function legend(entries) {
-  const swatch = (colour) => element("i", { style: `background: var(--${colour})` });
-  return element("div", { class: "legend" }, entries.map(([label, colour]) => element("span", {}, swatch(colour), label)));
+const patch = (colour, striped, style = "") =>
+  element("i", { class: striped ? "striped" : undefined, style: `--colour: var(--${colour}); ${style}` });
+
+// Each entry is a label, the name of its colour, and whether that is striped.
+const legend = (entries) =>
+  element("div", { class: "legend" }, entries.map(([label, ...look]) => element("span", {}, patch(...look), label)));
+
+// A table's cell that holds a bar. Each part is a share of its width, the name of a colour, and whether that is striped.
+const stack = (parts) => element("td", { class: "bar" }, element("div", { class: "stack" },
+  parts.filter(([share]) => share > 0).map(([share, colour, striped]) => patch(colour, striped, `width: ${100 * share}%`))));
+
+// Buttons of which one is pressed, at first the first. With one choice there is nothing to press.
+function choices(labels, choose) {
+  const buttons = labels.map((label, place) => element("button", { click: () => press(place) }, label));
+  function press(chosen) {
+    buttons.forEach((button, place) => button.setAttribute("aria-pressed", place === chosen));
+    choose(chosen);
+  }
+  press(0);
+  return labels.length > 1 && element("div", { class: "buttons" }, buttons);
 }
+
+// A listener that runs the action named after a key. The browser keeps its own shortcuts.
+const onKeys = (actions) => (event) => {
+  if (!Object.hasOwn(actions, event.key) || event.altKey || event.metaKey || event.ctrlKey) return;
+  event.preventDefault();
+  actions[event.key]();
+};

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...analysis.recorded import Recorded
+from ...analysis.utilization import CAUSES
 from ...analysis.verdict import STEP_PARTS, verdict
 from ...analysis.view import View
 from ...analysis.views import in_report
@@ -16,8 +17,8 @@ from ...events.memory import histories
 from ...events.metadata import Metadata
 from ...events.units import shortened
 from ..text import headings, printable, render_summary
+from .names import module_classes, short_name
 
-_LONGEST_NAME = 300
 _LONGEST_SENTENCE = 1000
 _MOST_BARS = 240
 _MOST_POINTS = 600
@@ -29,6 +30,7 @@ class Content:
     def __init__(self, recorded: Recorded) -> None:
         self._recorded, self._totals = recorded, recorded.overview
         self._memory = _memory(recorded.events, self._totals["memory"]) if "memory" in self._totals else []
+        self._verdict, self._classes = verdict(recorded), module_classes(recorded)
 
     def as_data(self, rows: int) -> dict[str, Any]:
         """With at most ``rows`` in any table."""
@@ -46,9 +48,11 @@ class Content:
         return {
             "origin": _sentence(_origin(metadata)),
             "summary": _sentence(render_summary(self._recorded)),
-            "verdict": list(map(_sentence, verdict(self._recorded))),
+            "verdict": list(map(_sentence, self._verdict)),
             "notes": list(map(_sentence, notes)),
             "findings": findings,
+            "timing": metadata.device_timing(),
+            "causes": {name: cause.doing for name, cause in CAUSES.items()},
             "sections": [self._section(view, rows) for view in in_report()],
         }
 
@@ -59,8 +63,11 @@ class Content:
         if by == "memory":
             content = [device | {"live": _table(device["live"], rows // 20, view)} for device in self._memory]
         elif totals is not None and len(totals):
-            content = _steps(totals) if by == "step" else _table(totals, rows, view)
-        return {"by": by, "title": view.section and view.section.link, "content": content}
+            content = _steps(totals) if by == "step" else _table(_costliest_first(totals, by), rows, view)
+            if by == "module":
+                paths = view.shown(totals.append_column("path", totals["module"]), rows)["path"].to_pylist()
+                content["columns"]["class"] = [self._classes.get(path) for path in paths]
+        return {"by": by, "title": view.section and view.section.link, "content": content or None}
 
 
 def _sentence(text: str) -> str:
@@ -76,12 +83,22 @@ def _origin(metadata: Metadata) -> str:
 
 
 def _table(totals: pa.Table, rows: int, view: View) -> dict[str, Any]:
+    totals = view.with_shares(totals)
     shown = view.shown(totals, rows).to_pydict()
-    for values in shown.values():
-        values[:] = [shortened(printable(v), _LONGEST_NAME) if isinstance(v, str) else v for v in values]
-    whole = float(totals["self_ns"].to_numpy().sum(dtype=float)) if "self_ns" in shown else 0
-    titles = headings(totals, list(shown), view)
-    return {"columns": shown, "headings": titles, "count": len(totals), "self_ns": whole}
+    for name, values in shown.items():
+        if name.endswith("_share"):
+            values[:] = [share and round(share, 3) for share in values]
+        else:
+            values[:] = [short_name(value) if isinstance(value, str) else value for value in values]
+    return {"columns": shown, "headings": headings(totals, list(shown), view), "count": len(totals)}
+
+
+def _costliest_first(totals: pa.Table, by: str) -> pa.Table:
+    """A table that is cut short must keep an op that costs the host little and the GPU much."""
+    if by != "op":
+        return totals
+    cost = np.maximum(totals["self_ns"].to_numpy(), totals["device_ns"].to_numpy())
+    return totals.take(np.argsort(-cost, kind="stable"))
 
 
 def _steps(steps: pa.Table) -> dict[str, Any]:
@@ -97,6 +114,7 @@ def _steps(steps: pa.Table) -> dict[str, Any]:
     return {
         "labels": [str(first) if first == last else f"{first} to {last}" for first, last in spans],
         "parts": {part: means.round().tolist() for part, means in parts.items()},
+        "device": (np.bincount(bar, steps["device_ns"].to_numpy()) / count).round().tolist(),
         "slowest": [float(total[rows].max()) for rows in bars],
         "width": width,
         "ranks": len(np.unique(rank)),

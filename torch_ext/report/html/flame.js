@@ -13,22 +13,37 @@ function moduleTree(source) {
     lineage[node.depth + 1] = node;
   }
   if (root.children.length === 1) return Object.assign(root.children[0], { parent: undefined });
-  for (const key of ["total_ns", "forward_ns", "backward_ns"]) root[key] = sum(root.children.map((child) => child[key]));
-  return Object.assign(root, { path: root.module });
+  for (const key of ["total_ns", "forward_ns", "backward_ns", "device_ns", "communication_ns"]) {
+    root[key] = sum(root.children.map((child) => child[key]));
+  }
+  return Object.assign(root, { path: root.module, total_share: 1, device_share: 1 });
 }
 
-function flameChart(source) {
+// measure: the column that gives the widths. device: what to call a device row's time.
+function flameChart(source, measure, device) {
   const root = moduleTree(source);
   const text = readout();
-  const frame = element("div", { class: "flame", role: "group", "aria-label": "Modules", keydown: onKey });
+  const keydown = onKeys({
+    ArrowLeft: () => beside(-1)?.focus(),
+    ArrowRight: () => beside(1)?.focus(),
+    ArrowUp: () => buttons.get(current.parent)?.focus(),
+    ArrowDown: () => buttons.get(current.children.find((child) => buttons.has(child)))?.focus(),
+    Escape: () => zoom(zoomed.parent ?? root).focus(),
+    Home: () => zoom(root).focus(),
+  });
+  const frame = element("div", { class: "flame", role: "group", "aria-label": "Modules", keydown });
   let buttons, zoomed, current;
 
   function describe(node) {
+    const onDevice = node.device_ns && `${time(node.device_ns)}, ${percent(node.device_share)} of the ${device} time in modules`;
     const facts = [
-      `${time(node.total_ns)}, ${percent(node.total_ns / root.total_ns)} of all`,
+      node.class,
+      measure === "device_ns" && onDevice,
+      `${time(node.total_ns)}, ${percent(node.total_share)} of the ${root.device_ns ? "host's " : ""}time in modules`,
       `forward ${time(node.forward_ns)}`,
       node.backward_ns && `backward ${time(node.backward_ns)}`,
-      node.device_ns && `device ${time(node.device_ns)}`,
+      measure !== "device_ns" && onDevice,
+      node.communication_ns && `communication ${time(node.communication_ns)}`,
       node.calls && `${count(node.calls)} ${node.calls === 1 ? "call" : "calls"}`,
       node.bytes && `${bytes(node.bytes)} allocated`,
       node.flops && flops(node.flops),
@@ -45,13 +60,13 @@ function flameChart(source) {
 
   function place(node, left, width, above = false) {
     const style = `left: ${100 * left}%; width: ${100 * width}%; top: ${(node.depth - root.depth) * FLAME_ROW}px;` +
-      `--share: ${percent(node.backward_ns / node.total_ns)}`;
+      `--share: ${percent(measure === "total_ns" && node.backward_ns / node.total_ns)}`;
     buttons.set(node, element("button", {
       style, tabindex: -1, class: above ? "above" : undefined, "aria-label": describe(node),
       click: () => zoom(node).focus(), focus: () => makeCurrent(node), pointerenter: () => (text.textContent = describe(node)),
-    }, width > 0.012 && node.module));
-    for (const child of above ? [] : node.children) {
-      const share = (width * child.total_ns) / node.total_ns || 0;
+    }, width > 0.012 && [node.module, node.class && element("small", {}, ` ${node.class}`)]));
+    for (const child of above ? [] : node.children.sort((a, b) => b[measure] - a[measure])) {
+      const share = (width * child[measure]) / node[measure] || 0;
       if (share >= NARROWEST) place(child, left, share);
       left += share;
     }
@@ -68,19 +83,9 @@ function flameChart(source) {
     return buttons.get(node);
   }
 
-  function onKey(event) {
+  function beside(side) {
     const row = [...buttons.keys()].filter((node) => node.depth === current.depth);
-    const targets = {
-      ArrowLeft: () => buttons.get(row[row.indexOf(current) - 1]),
-      ArrowRight: () => buttons.get(row[row.indexOf(current) + 1]),
-      ArrowUp: () => buttons.get(current.parent),
-      ArrowDown: () => buttons.get(current.children.find((child) => buttons.has(child))),
-      Escape: () => zoom(zoomed.parent ?? root),
-      Home: () => zoom(root),
-    };
-    if (!(event.key in targets) || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    targets[event.key]()?.focus();
+    return buttons.get(row[row.indexOf(current) + side]);
   }
 
   zoom(root);

@@ -1,6 +1,14 @@
 // Lays out the sections, in the order of the questions that they answer.
 
-const data = JSON.parse(document.getElementById("data").textContent);
+const [data, timelines] = JSON.parse(document.getElementById("data").textContent);
+const contents = Object.fromEntries(data.sections.map(({ by, content }) => [by, content]));
+const onGpu = data.timing === "measured" && Boolean(contents.utilization);
+const DEVICE_TIMES = {
+  measured: { word: "GPU" },
+  waited: { word: "device", caveat: "The host waited for each op, so these times include dispatch, and the GPU idles more than it otherwise would." },
+  dispatch: { word: "dispatch", caveat: "These are the times that the host took to dispatch each op. They are not GPU time." },
+}[data.timing];
+const caveat = () => DEVICE_TIMES.caveat && faint(DEVICE_TIMES.caveat);
 
 function section(id, title, ...children) {
   document.querySelector("nav").append(element("a", { href: `#${id}` }, title));
@@ -17,44 +25,53 @@ function finding({ message, remedy, line, module }) {
 function showVerdict() {
   section("verdict", "Verdict",
     element("h1", {}, data.verdict[0]),
-    element("p", {}, data.verdict.slice(1).join(" ")),
+    data.verdict.length > 1 && element("ul", {}, data.verdict.slice(1).map((sentence) => element("li", {}, sentence))),
     faint(`${data.summary}. ${data.origin}.`),
-    data.findings.length ? data.findings.map(finding) : faint("None of the usual problems was found."),
+    data.findings.map(finding),
     data.notes.map((note) => element("p", { class: "note" }, note)));
 }
 
+function showGpu(utilization, title) {
+  section("gpu", title, caveat(), ...busyAndIdle(utilization, contents.idle, data.causes));
+}
+
 function showSteps(steps) {
-  if (!steps) return section("steps", "Steps", faint("This profile has no steps. An optimizer's step marks them, as does the profiler's step()."));
   const means = [steps.width > 1 && `${count(steps.width)} steps`, steps.ranks > 1 && `${count(steps.ranks)} ranks`].filter(Boolean);
-  section("steps", "Steps", means.length > 0 && faint(`Each bar is the mean over ${means.join(" and ")}.`), stepChart(steps));
+  section("steps", "Steps", means.length > 0 && faint(`Each bar is the mean over ${means.join(" and ")}.`), stepChart(steps, onGpu));
 }
 
-function formatOf(key) {
-  if (key === "flops_per_s") return (rate) => `${flops(rate)}/s`;
-  return key.endsWith("_ns") ? time : key.endsWith("bytes") ? bytes : key === "flops" ? flops : count;
+function showTimelines() {
+  const holder = element("div");
+  section("timeline", "Timeline",
+    choices(timelines.map(({ choice }) => choice), (chosen) => holder.replaceChildren(...timeline(timelines[chosen]))), holder);
 }
 
-function showTable(table, title) {
-  if (!table) return;
-  const columns = Object.entries(table.headings).flatMap(([key, heading], place) => [
-    { key, title: heading, always: place === 0, format: table.columns[key].some((value) => typeof value === "number") && formatOf(key) },
-    ...(key === "self_ns" ? [shareColumn(key, "Self %", table.self_ns)] : []),
-  ]);
-  section(title.toLowerCase(), title, sortableTable(title.toLowerCase(), table, columns, { sortBy: "self_ns", searchable: true }));
+function showTable(table, title, measure = "self", note) {
+  if (data.timing === "dispatch" && table.headings.device_ns) Object.assign(table.headings, { device_ns: "Dispatch", device_share: "Dispatch %" });
+  const sortBy = measure === "device" ? "device_share" : "self_ns"; // an annotation has device time, but no share of it
+  const options = { sortBy, main: [`${measure}_ns`, `${measure}_share`], searchable: true };
+  section(title.toLowerCase(), title, note, sortableTable(title.toLowerCase(), table, viewColumns(table), options));
+}
+
+// As in the verdict, GPU time ranks the ops if they launched most of it.
+function showOps(ops, title) {
+  const launched = sum(records(ops).map((row) => (row.kind === "op" ? row.device_ns : 0)));
+  showTable(ops, title, onGpu && 2 * launched > sum(contents.device.columns.self_ns) ? "device" : "self");
 }
 
 function showModules(modules) {
-  if (!modules) return section("modules", "Modules", faint("No module is in this profile. torch.profiler records them only with with_stack=True."));
   const omitted = modules.count - modules.columns.module.length;
-  section("modules", "Modules",
-    faint("Width is time. Click or press Enter to zoom in, and Escape to zoom out; the arrow keys move.",
+  const host = { label: "Host time", key: "total_ns", colours: [["forward", "flame-forward"], ["backward", "flame-backward"]] };
+  const measures = onGpu && modules.columns.device_ns.some(Boolean) ? [{ label: "GPU time", key: "device_ns", colours: [] }, host] : [host];
+  const holder = element("div");
+  const draw = ({ label, key, colours }) => holder.replaceChildren(
+    faint(`Width is ${label.replace("Host", "host")}. Tap, click or press Enter to zoom in, and Escape to zoom out; the arrow keys move.`,
       omitted > 0 && ` The ${count(omitted)} lightest modules are left out.`),
-    legend([["forward", "flame-forward"], ["backward", "flame-backward"]]),
-    flameChart(modules));
+    legend(colours), ...flameChart(modules, key, DEVICE_TIMES.word));
+  section("modules", "Modules", choices(measures.map(({ label }) => label), (chosen) => draw(measures[chosen])), holder);
 }
 
 function showMemory(memory) {
-  if (!memory.length) return section("memory", "Memory", faint("No allocation is in this profile. Record with profile_memory=True, or --profile-memory."));
   section("memory", "Memory", ...memory.flatMap((history) => {
     const peak = Math.max(...history.level);
     const columns = [
@@ -62,22 +79,20 @@ function showMemory(memory) {
       { key: "line", title: "Line" },
       { key: "blocks", title: "Blocks", format: count },
       { key: "bytes", title: "Live", format: bytes },
-      shareColumn("bytes", "Of the peak", peak),
+      { key: "bytes", title: "Of the peak", format: percent, cell: (row) => shareCell(row.bytes / peak) },
     ];
     return [
       element("h3", {}, `${history.device}: peak ${bytes(peak)}`),
       memoryChart(history),
-      history.live.count > 0 && sortableTable(`live memory on ${history.device}`, history.live, columns, { sortBy: "bytes" }),
+      history.live.count > 0 && sortableTable(`live memory on ${history.device}`, history.live, columns, { sortBy: "bytes", main: ["bytes"] }),
     ];
   }));
 }
 
 function showRanks(ranks) {
-  if (!ranks) return;
   const parts = [["compute_ns", "Compute", "forward"], ["waiting_ns", "Waiting in collectives", "backward"], ["other_ns", "Other", "other"]];
   const longest = Math.max(...ranks.columns.total_ns);
-  const bar = (row) => element("td", { style: "width: 45%" }, element("div", { class: "stack" },
-    parts.map(([key, , colour]) => element("i", { style: `width: ${percent(row[key] / longest)}; background: var(--${colour})` }))));
+  const bar = (row) => stack(parts.map(([key, , colour]) => [row[key] / longest, colour]));
   const columns = [
     { key: "rank", title: "Rank", format: String, always: true },
     { key: "total_ns", title: "Split", format: time, left: true, cell: bar },
@@ -89,6 +104,18 @@ function showRanks(ranks) {
     sortableTable("ranks", ranks, columns, { sortBy: "rank", ascending: true }));
 }
 
-const drawings = { step: showSteps, module: showModules, memory: showMemory, rank: showRanks };
+const drawings = {
+  utilization: showGpu,
+  idle() {}, // it is part of the GPU's section
+  step: showSteps,
+  op: showOps,
+  module: showModules,
+  device: (table, title) => showTable(table, title, "self", caveat()),
+  memory: showMemory,
+  rank: showRanks,
+};
 showVerdict();
-for (const { by, title, content } of data.sections) (drawings[by] ?? showTable)(content, title);
+for (const { by, title, content } of data.sections) {
+  if (content) (drawings[by] ?? showTable)(content, title);
+  if (by === "step" && timelines.length) showTimelines();
+}

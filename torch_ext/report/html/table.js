@@ -1,18 +1,20 @@
 // A table that sorts by any column. A column is {key, title, format, cell}; one with no format holds text.
 // A column that is empty in every row is left out, unless it says `always`.
+// The `main` columns come right after the name, so that a phone shows them together.
 
 const FIRST_ROWS = 200;
 
-function sortableTable(label, source, allColumns, { sortBy, searchable = false, ascending = false }) {
+function sortableTable(label, source, allColumns, { sortBy, main = [], searchable = false, ascending = false }) {
   const rows = records(source);
-  const columns = allColumns.filter((column) => column.always || rows.some((row) => row[column.key]));
+  const [name, ...rest] = allColumns.filter((column) => column.always || rows.some((row) => row[column.key]));
+  const columns = [name, ...rest.sort((a, b) => main.includes(b.key) - main.includes(a.key))];
   let sorted = columns.find((column) => column.key === sortBy) ?? columns[0];
   let limit = FIRST_ROWS;
 
   const body = element("tbody");
   const status = element("span", { class: "faint", role: "status" });
   const more = element("button", { class: "more", click: showAll }, "Show all");
-  const search = element("input", { type: "search", placeholder: "Search", "aria-label": `Search ${label}`, input: draw });
+  const search = element("input", { type: "search", placeholder: "Search", "aria-label": `Search ${label}`, input: drawFromTop });
   const headers = columns.map((column) =>
     element("th", { scope: "col", class: column.format && !column.left ? undefined : "text" },
       element("button", { click: () => sortOn(column) }, column.title)));
@@ -22,7 +24,12 @@ function sortableTable(label, source, allColumns, { sortBy, searchable = false, 
   function sortOn(column) {
     ascending = column === sorted ? !ascending : !column.format;
     sorted = column;
+    drawFromTop();
+  }
+
+  function drawFromTop() {
     draw();
+    scroller.scrollTop = 0;
   }
 
   function showAll() {
@@ -43,7 +50,8 @@ function sortableTable(label, source, allColumns, { sortBy, searchable = false, 
     const textOf = (row) => columns.map((column) => (column.format ? "" : row[column.key])).join(" ").toLowerCase();
     const found = rows.filter((row) => words.every((word) => textOf(row).includes(word)));
     const compare = sorted.format ? (a, b) => a - b : (a, b) => (a ?? "").localeCompare(b ?? "");
-    found.sort((a, b) => compare(a[sorted.key], b[sorted.key]) * (ascending ? 1 : -1));
+    const valueOf = sorted.order ?? ((row) => row[sorted.key]);
+    found.sort((a, b) => compare(valueOf(a), valueOf(b)) * (ascending ? 1 : -1));
     body.replaceChildren(...found.slice(0, limit).map((row) => element("tr", {}, columns.map((column) => cell(column, row)))));
     headers.forEach((header, place) =>
       header.setAttribute("aria-sort", columns[place] !== sorted ? "none" : ascending ? "ascending" : "descending"));
@@ -57,7 +65,23 @@ function sortableTable(label, source, allColumns, { sortBy, searchable = false, 
     omitted > 0 && faint(`${count(omitted)} more rows are not in this page. The saved profile has them all.`));
 }
 
-function shareColumn(key, title, whole) {
-  const cell = (row) => element("td", { class: "share", style: `--share: ${percent(row[key] / whole)}` }, percent(row[key] / whole));
-  return { key, title, format: percent, cell };
+function shareCell(share) {
+  return element("td", { class: "share", style: `--share: ${percent(share)}` }, percent(share));
+}
+
+// The columns of a view, under the terminal's headings.
+function viewColumns({ headings, columns }) {
+  return Object.entries(headings).map(([key, title], place) => {
+    if (!key.endsWith("_share")) {
+      return { key, title, always: place === 0 || key === "rank", format: columns[key].some((value) => typeof value === "number") && formatOf(key) };
+    }
+    const amount = (row) => (row[key] === null ? 0 : row[key.replace("_share", "_ns")]);
+    const order = (row) => row[key] + amount(row) / 2 ** 63; // shares are rounded, so their times break ties
+    return { key, title, format: percent, order, cell: (row) => (amount(row) ? shareCell(row[key]) : element("td", {}, "\u2013")) };
+  });
+}
+
+function formatOf(key) {
+  if (key === "flops_per_s") return (rate) => `${flops(rate)}/s`;
+  return key.endsWith("_ns") ? time : key.endsWith("bytes") ? bytes : key === "flops" ? flops : key === "rank" ? String : count;
 }

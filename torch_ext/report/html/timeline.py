@@ -1,0 +1,62 @@
+"""Chooses what the timelines show: a typical step and the slowest, or all of a profile with no steps."""
+
+from typing import Any
+
+import numpy as np
+
+from ...analysis.recorded import Recorded
+from ...events.columns import numbers
+from .names import module_classes
+from .window import Window
+
+
+class Timelines:
+    def __init__(self, recorded: Recorded) -> None:
+        self._classes, steps = module_classes(recorded), recorded.overview["step"]
+        order = np.argsort(steps["total_ns"].to_numpy(), kind="stable").tolist()
+        places = {"A typical step": (len(order) - 1) // 2, "The slowest step": -1}
+        chosen = {
+            choice: _of_step(recorded, steps.slice(order[place], 1).to_pylist()[0])
+            for choice, place in list(places.items())[: len(order)]
+        }
+        self._chosen = chosen or {"": _of_whole(recorded)}
+
+    def as_data(self, bars: int) -> list[dict[str, Any]]:
+        """In each, the host has at most that many bars, and so have the devices."""
+        return [
+            {"choice": choice, "title": title} | window.as_data(bars, self._classes)
+            for choice, (title, window) in self._chosen.items()
+            if len(window.rows)
+        ]
+
+
+def _of_step(recorded: Recorded, step: dict[str, int]) -> tuple[str, Window]:
+    """Of many captures, only the one that holds the step is read."""
+    capture, start = recorded.captures[0], step["start_ns"]
+    if len(recorded.captures) > 1:
+        origin = recorded.metadata.origin_unix_ns
+        own = [each for each in recorded.captures if each.metadata.rank == step["rank"]]
+        capture = own[sum(each.metadata.aligned_origin_ns() <= origin + start for each in own[1:])]
+        start -= capture.metadata.aligned_origin_ns() - origin
+    events = capture.read(placed=False)
+    of_rank = (numbers(events, "rank") == step["rank"]) | (len(recorded.captures) > 1)
+    window = Window(events, capture.metadata, of_rank, start, start + step["total_ns"])
+    return f"Step {step['step']}{_of_rank(recorded, step['rank'])}", window
+
+
+def _of_whole(recorded: Recorded) -> tuple[str, Window]:
+    capture = recorded.captures[0]
+    events = capture.read(placed=False)
+    start, rank = numbers(events, "start_ns"), numbers(events, "rank")
+    lowest = int(rank.min()) if len(rank) else 0
+    of_rank = rank == lowest
+    first = int(start[of_rank.argmax()]) if len(rank) else 0
+    last = int((start + numbers(events, "duration_ns")).max(where=of_rank, initial=first))
+    has_more = sum(each.metadata.rank == capture.metadata.rank for each in recorded.captures) > 1
+    title = "The first capture" if has_more else "The whole profile"
+    window = Window(events, capture.metadata, of_rank, first, last)
+    return title + _of_rank(recorded, capture.metadata.rank or lowest), window
+
+
+def _of_rank(recorded: Recorded, rank: int) -> str:
+    return f" of rank {rank}" * (len(recorded.metadata.hosts()) > 1)
