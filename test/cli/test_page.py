@@ -294,6 +294,16 @@ def test_the_timeline_has_the_host_above_the_device(show):
     )
 
 
+def test_a_step_is_found_in_the_capture_that_holds_it(show, tmp_path):
+    for second, loading in enumerate(([5, 6], [25, 7], [8])):
+        gpu_job(loading, pid=1, origin_unix_ns=second * 10**9).save(tmp_path / f"{second}.parquet")
+    page = show(torch_ext.load(tmp_path))
+    for choice, time in ("A typical step", "7.00 ms"), ("The slowest step", "25.0 ms"):
+        page.click(f"#timeline button:text-is('{choice}')")
+        page.mouse.click(*on_bar(page, "enumerate(DataLoader)#next"))
+        assert f"{time}, from the start" in page.inner_text("#timeline .readout")
+
+
 def test_a_steps_timeline_lasts_until_its_last_kernel_ends(show):
     page = show(gpu_job([5], marks={"mm": {"duration_ns": 9 * made_up.MS}}))
     assert "Step 0: 10.0 ms. What it launched runs for 6.00 ms more." in page.inner_text("#timeline")
@@ -398,6 +408,7 @@ def test_a_phone_shows_each_name_with_its_main_number(show):
     for table in tables:
         frame = table.bounding_box()
         share = table.locator("td.share").first.bounding_box()
+        assert table.locator("td").first.bounding_box()["width"] >= 75
         assert share["x"] + share["width"] <= frame["x"] + frame["width"] <= 360
         table.evaluate("table => table.scrollLeft = 500")
         assert table.locator("td").first.bounding_box()["x"] == pytest.approx(frame["x"], abs=1)

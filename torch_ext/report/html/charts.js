@@ -104,7 +104,7 @@ function stepChart(steps, onGpu) {
     return `Step ${steps.labels[bar]}: ${time(totals[bar])} (${split}).${launched}${slowest}`;
   }
 
-  const point = totals.indexOf(sortedTotals[totals.length >> 1]);
+  const point = totals.indexOf(sortedTotals[(totals.length - 1) >> 1]);
   return [
     legend(parts.map(([name]) => [name, name])),
     ...chart({ label: "Step times", levels, format: time, places, marks, describe, point }),

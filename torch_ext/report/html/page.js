@@ -65,7 +65,7 @@ function showModules(modules) {
   const measures = onGpu && modules.columns.device_ns.some(Boolean) ? [{ label: "GPU time", key: "device_ns", colours: [] }, host] : [host];
   const holder = element("div");
   const draw = ({ label, key, colours }) => holder.replaceChildren(
-    faint(`Width is ${label.replace("Host", "host")}. Tap, click or press Enter to zoom in, and Escape to zoom out; the arrow keys move.`,
+    faint(`Width is ${label.replace("Host", "host")}. A tap, a click or Enter zooms to a box, Escape zooms out, and the arrow keys move.`,
       omitted > 0 && ` The ${count(omitted)} lightest modules are left out.`),
     legend(colours), ...flameChart(modules, key, DEVICE_TIMES.word));
   section("modules", "Modules", choices(measures.map(({ label }) => label), (chosen) => draw(measures[chosen])), holder);

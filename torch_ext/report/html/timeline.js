@@ -3,6 +3,7 @@
 const LINE = 17;
 const TRACK_TITLE = 24;
 const AXIS = 16;
+const TICK_PIXELS = 70; // the least distance between two ticks
 const BAR_KINDS = {
   annotation: ["annotation or step", "host-annotation"], module: ["module", "host-module"], op: ["op", "host-op"],
   runtime: ["runtime call", "host-runtime"], kernel: ["kernel", "kernel"], copy: ["copy", "copy"], collective: ["collective", "collective"],
@@ -31,6 +32,11 @@ function describeBar({ start, length, name, kind, mark, op, queued }) {
   if (kind === "omitted") return `Events that are left out lie in these ${time(length)}, ${when}.`;
   const launch = kind !== "dispatch" && queued > 0 && `Launched ${time(queued)} earlier${op ? `, by ${op}` : ""}.`;
   return [`${name}: ${time(length)}, ${when} (${BAR_KINDS[kind][0]}).`, MARKS[mark], launch].filter(Boolean).join(" ");
+}
+
+function describeOmitted({ count: all, omitted, omitted_tracks: tracks }) {
+  const quiet = tracks ? `, or lie on ${count(tracks)} quieter threads or streams` : "";
+  return `Of ${count(all)} events, ${count(omitted)} are left out: they are too short or too deeply nested${quiet}. A Chrome trace has them all.`;
 }
 
 function timeline(source) {
@@ -76,7 +82,7 @@ function timeline(source) {
       labels.push(shape("svg", { x: left, y: bar.line.top, width: size - 2, height: LINE }, shape("text", { x: 4, y: 12 }, label)));
     }
     const rule = (moment, kind, y2) => shape("line", { class: kind, x1: x(moment), x2: x(moment), y1: 0, y2 });
-    const [, step] = ticks(0, (view.span * 500) / Math.max(Math.min(width, 900), 1), 1000);
+    const [, step] = ticks(0, (view.span * 4 * TICK_PIXELS) / Math.max(width, TICK_PIXELS), 1000);
     const axis = [];
     for (let moment = Math.ceil(view.first / step) * step; moment < view.first + view.span; moment += step) {
       // Far in, neighbouring moments would read alike. So all but the first are counted from the first.
@@ -124,8 +130,7 @@ function timeline(source) {
     shown,
     element("div", {}, frame, text),
     faint("Tap or click a bar to read it, drag to move, and pinch or hold Ctrl and scroll to zoom. ",
-      source.omitted > 0 && `Of ${count(source.count)} events, ${count(source.omitted)} are left out: the shortest, the most deeply nested`,
-      source.omitted > 0 && (source.omitted_tracks ? `, and all of ${count(source.omitted_tracks)} quieter threads or streams. ` : ". "),
-      source.omitted > 0 && "A Chrome trace has them all. ", "Allocations and instants are not drawn."),
+      "Allocations and instants are not drawn."),
+    ...(source.omitted ? [faint(describeOmitted(source))] : []),
   ];
 }
