@@ -61,11 +61,12 @@ fuzz: $(VENV)/.tools
 	set -e; for reader in spool traces requests; do $(BIN)/python test/fuzz/run.py $$reader $(FUZZ_SECONDS); done
 
 # ThreadSanitizer cannot start where the kernel randomizes addresses widely, so that is switched off.
-sanitize: build/recorder_test.thread build/recorder_test.address
-	$(if $(shell command -v setarch),setarch -R) build/recorder_test.thread
-	build/recorder_test.address
+sanitize: build/native_test.thread build/native_test.address
+	$(if $(shell command -v setarch),setarch -R) build/native_test.thread
+	build/native_test.address
 
-build/recorder_test.%: test/native/recorder_test.cpp $(wildcard csrc/recorder/*)
+build/native_test.%: $(wildcard test/native/* csrc/recorder/* csrc/metal/* csrc/probes/completions.* \
+		csrc/probes/queue_calls.cpp csrc/emulator/runtime/command_buffers.* csrc/emulator/runtime/serial_queue.h)
 	@mkdir -p build
 	$(CXX) -std=c++20 -O1 -g -Wall -Wextra -Werror -fsanitize=$*,undefined -fno-sanitize-recover=all -pthread \
 		-Icsrc $(filter %.cpp,$^) -o $@

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from torch_ext.mps import emulate
+import torch_ext
+from torch_ext.mps import emulate, synchronize
 
 SWITCH_ON = """
 import time, torch
@@ -53,6 +54,29 @@ def compare(width: int, batch: tuple[int, int], dropout: float, rounds: int) -> 
     return statistics.median(seconds["cpu"]), statistics.median(seconds["mps"]), statistics.median(ratios)
 
 
+def device_time_cost(count: int = 5000, rounds: int = 60) -> tuple[float, float]:
+    """The median microseconds that device_time adds to an outermost op: on its thread, and on all threads.
+
+    Both include the emulator's own command buffers, so they are more than the profiler's share.
+    """
+    x, clocks = torch.ones(4, device="mps"), (time.thread_time, time.process_time)
+
+    def seconds(device_time: bool) -> list[float]:
+        with torch_ext.profile(device_time=device_time):
+            before = [clock() for clock in clocks]
+            for _ in range(count):
+                x + x
+            synchronize()
+            time.sleep(0.003)  # for the last handlers
+            spent = [clock() - start for clock, start in zip(clocks, before, strict=True)]
+        time.sleep(0.15 * device_time)  # until the emulator has put its command buffers away
+        return spent
+
+    pairs = [(seconds(True), seconds(False)) for _ in range(rounds)]
+    own, every = (statistics.median(on[at] - off[at] for on, off in pairs) / count * 1e6 for at in (0, 1))
+    return own, every
+
+
 def main() -> None:
     torch.set_num_threads(1)
     emulate()
@@ -66,6 +90,10 @@ def main() -> None:
             cpu, mps, ratio = compare(width, batch, dropout, rounds)
             name = f"step of width {width}, input {batch[0]}x{batch[1]}, dropout {dropout}"
             print(f"{name}: cpu {cpu * 1e3:.1f} ms, mps {mps * 1e3:.1f} ms, {ratio:.2f}x (target {target}x)")
+    own, every = device_time_cost()
+    print(
+        f"device_time adds to an op: {own:.2f} us on its thread, {every:.2f} us with handlers (target 3 us)"
+    )
     starts = [float(subprocess.check_output([sys.executable, "-c", SWITCH_ON])) for _ in range(3)]
     print(f"switching on: {statistics.median(starts):.3f} s (target 0.5 s)")
 

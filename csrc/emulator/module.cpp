@@ -5,6 +5,7 @@
 
 #include "emulator/kernels/kernels.h"
 #include "emulator/runtime/autograd_thread.h"
+#include "emulator/runtime/encoding.h"
 #include "emulator/runtime/hooks.h"
 #include "emulator/runtime/host_memory.h"
 #include "emulator/runtime/memory.h"
@@ -68,6 +69,11 @@ PYBIND11_MODULE(_emulator, m) {
   m.def("queue_calls", [] { return py::capsule(&kQueueCalls); });
   // For tests.
   m.def("run_on_queue", [](const py::function& work) { run_on_queue([&] { work(); }); });
+  m.def("set_gpu_time", &set_gpu_time);
+  m.def("hold_handlers", [](bool hold) { holds_handlers = hold; });
+  m.def("refuse_next_handler", [] { refuses_next_handler = true; });
+  m.def("fail_buffers", &fail_buffers);
+  m.def("buffers_with_handlers_to_run", &buffers_with_handlers_to_run);
   m.def("synchronize_count", [] { return synchronizations.load(); });
   m.def("synchronize_count_off_queue", [] { return synchronizations_off_queue.load(); });
   m.def("resize_storage", [](py::handle storage, size_t bytes) {

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include "probes/completions.h"
 #include "probes/probes.h"
 #include "probes/python.h"
 #include "probes/temporary_folder.h"
@@ -14,6 +15,7 @@ namespace {
 // False if CPU memory was asked for and cannot be seen.
 bool start(const Probes& probes, const Limits& limits, std::string_view description) {
   reset_device_probe(probes.device && probes.memory);
+  reset_device_time(probes.device_time);
   start_capture(limits, description, describe_thread);
   install_op_probe(probes);
   return !probes.memory || install_memory_probe();
@@ -23,10 +25,16 @@ bool start(const Probes& probes, const Limits& limits, std::string_view descript
 // variable.
 void stop(py::list kept) {
   note_device_memory();
+  log_completed_buffers();
   // The GIL is kept: no Writer waits for it, and letting go would add other threads' time to the capture.
   if (auto memory = stop_capture()) kept.append(py::cast(std::move(memory)));
   remove_op_probe();
   remove_memory_probe();
+}
+
+std::unique_ptr<Mapping> copy() {
+  log_completed_buffers();
+  return copy_capture();
 }
 
 // Tokens of C++ spans are addresses of other live objects, so none equals this.
@@ -99,14 +107,14 @@ PYBIND11_MODULE(_recorder, module) {
   module.def(
       "start",
       [](bool ops, bool shapes, bool stacks, bool memory, bool device, bool device_shapes, bool wait,
-         size_t max_bytes, bool drop_oldest, int spool_fd, std::string_view description) {
-        return start({ops, shapes, stacks, memory, device, device_shapes, wait},
+         bool device_time, size_t max_bytes, bool drop_oldest, int spool_fd, std::string_view description) {
+        return start({ops, shapes, stacks, memory, device, device_shapes, wait, device_time},
                      {max_bytes, drop_oldest, spool_fd}, description);
       },
-      "ops"_a, "shapes"_a, "stacks"_a, "memory"_a, "device"_a, "device_shapes"_a, "wait"_a, "max_bytes"_a,
-      "drop_oldest"_a, "spool_fd"_a, "description"_a);
+      "ops"_a, "shapes"_a, "stacks"_a, "memory"_a, "device"_a, "device_shapes"_a, "wait"_a, "device_time"_a,
+      "max_bytes"_a, "drop_oldest"_a, "spool_fd"_a, "description"_a);
   module.def("stop", stop);
-  module.def("copy", copy_capture, py::call_guard<py::gil_scoped_release>());
+  module.def("copy", copy, py::call_guard<py::gil_scoped_release>());
   module.def("begin", begin);
   module.def("end", end);
   module.def("mark_step", mark_step);
@@ -115,8 +123,10 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("raise_device_error", raise_device_error);
   module.def("lacks_spare_key", lacks_spare_key);
   module.def("skipped_waits", skipped_waits);
+  module.def("untimed_ops", untimed_ops);
+  module.def("device_time_has_failed", device_time_has_failed);
   module.def("use_queue_calls",
-             [](const py::capsule& calls) { use_queue_calls(calls.get_pointer<QueueCalls>()); });
+             [](const py::capsule& calls) { queue_calls = calls.get_pointer<QueueCalls>(); });
   module.def("watch_modules", [](py::type base, py::function call, py::dict known, py::function resolve) {
     if (!install_module_probe(as_type(base), call.ptr(), known.ptr(), resolve.ptr()))
       throw py::error_already_set();

@@ -1,16 +1,13 @@
-// All that the profiler asks of the mps device. It goes through torch's hooks, so Metal and the emulator
+// Waits for the mps device and reads its memory. It goes through torch's hooks, so Metal and the emulator
 // share it.
 
 #include <ATen/detail/MPSHooksInterface.h>
 
 #include <optional>
 
+#include "probes/completions.h"
 #include "probes/probes.h"
 #include "torch_releases/differences.h"
-
-#if defined(__APPLE__)
-#include <dispatch/dispatch.h>
-#endif
 
 namespace torch_ext {
 namespace {
@@ -20,19 +17,6 @@ std::atomic<uint64_t> last_total{0};
 
 std::atomic<const std::string*> wait_error{nullptr};
 std::atomic<uint64_t> waits_skipped{0};
-
-#if defined(__APPLE__)
-constexpr QueueCalls kLibdispatch = {
-    .run_on =
-        [](void* queue, void* context, void (*work)(void*)) {
-          dispatch_sync_f(static_cast<dispatch_queue_t>(queue), context, work);
-        },
-    .label_of = [](void* queue) { return dispatch_queue_get_label(static_cast<dispatch_queue_t>(queue)); },
-};
-std::atomic<const QueueCalls*> queue_calls{&kLibdispatch};
-#else
-std::atomic<const QueueCalls*> queue_calls{nullptr};
-#endif
 
 // No exception may leave it, since libdispatch may be its caller.
 void synchronize(void*) {
@@ -73,19 +57,19 @@ void note_device_memory() {
   }
 }
 
-void use_queue_calls(const QueueCalls* calls) {
-  queue_calls = calls;
+bool is_on_serial_queue() {
+  const QueueCalls* calls = queue_calls;
+  void* queue = calls ? at::detail::getMPSHooks().getDispatchQueue() : nullptr;
+  return queue && std::string_view(calls->label_of(nullptr)) == calls->label_of(queue);
 }
 
 void wait_for_device() {
   const QueueCalls* calls = queue_calls;
-  void* queue = calls ? at::detail::getMPSHooks().getDispatchQueue() : nullptr;
-  if (queue && std::string_view(calls->label_of(nullptr)) == calls->label_of(queue)) {
-    // An extension runs this op from a stream's queue. Entering it again would end the process, and a commit
-    // would end the encoder that the extension holds.
+  if (is_on_serial_queue()) {
     ++waits_skipped;
-  } else if (queue && !releases::kSynchronizesOnQueues) {
-    calls->run_on(queue, nullptr, synchronize);  // so that no other thread encodes work meanwhile
+  } else if (calls && !releases::kSynchronizesOnQueues) {
+    // On the queue, so that no other thread encodes work meanwhile.
+    calls->run_on(at::detail::getMPSHooks().getDispatchQueue(), nullptr, synchronize);
   } else {
     synchronize(nullptr);
   }

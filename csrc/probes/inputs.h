@@ -58,6 +58,7 @@ class Detail {
     }
   }
 
+  bool is_transfer() const { return copy_ != nullptr; }
   bool empty() const { return values_.empty() || (!copy_ && !with_shapes_); }
 
   Hash hash() const {

@@ -24,6 +24,7 @@ thread_local struct {
   const at::RecordFunction* op;
   int exceptions;
   bool wait, only_allocates;
+  DeviceWork work;
 } device_op{};
 
 // An optimizer step carries the number of its training step, so that the numbers outlive a ring that
@@ -118,11 +119,12 @@ Token token_of(const at::RecordFunction& op) {
   const bool on_mps = op.scope() == at::RecordScope::FUNCTION && inputs::any_on_mps(op.inputs()) &&
                       name.find("::") != name.npos;
   if (probes.memory) note_device_memory();
-  if (on_mps && (probes.wait_until_completed || probes.memory) && !op.isAsync()) {
+  if (on_mps && probes.follows_device_ops() && !op.isAsync()) {
     if (!device_op.op) {
-      device_op = {&op, std::uncaught_exceptions(), probes.wait_until_completed, false};
+      device_op = {&op, std::uncaught_exceptions(), probes.wait_until_completed, false, {}};
       if (device_op.wait) wait_for_device();  // so that earlier work is not charged to this op
     }
+    if (probes.device_time) begin_device_work(device_op.work, name);
     device_op.only_allocates = probes.memory && inputs::only_allocates(name, op.inputs());
   }
   return on_mps;
@@ -148,6 +150,7 @@ Token token_of(const at::RecordFunction& op) {
     record.stack = python_stack(writer.names());
   if (has_detail) {
     record.detail = writer.names().intern(detail_hash, Priority::kLow, [&] { return detail.text(); });
+    if (detail.is_transfer()) device_op.work.copy = record.detail;
   }
   if (on_mps) record.tag |= kOnMps;
   writer.log().begin(record, token_of(op));
@@ -161,6 +164,7 @@ void on_end_with_device(const at::RecordFunction& op, at::ObserverContext* conte
     const bool only_allocates = std::exchange(device_op.only_allocates, false);
     if (device_op.op == &op) {
       device_op.op = nullptr;
+      if (device_op.work.has_begun) end_device_work(device_op.work, token_of(op));
       if (device_op.wait) wait_for_device();
     }
     if (failed && probes.memory && (only_allocates || !device_op.op)) note_failed_device_op(only_allocates);
@@ -187,9 +191,8 @@ void install_op_probe(const Probes& probes) {
   last_backward = Backward::kNever;
   training_steps = 0;
   const bool needs_inputs = probes.ops && (probes.shapes || probes.device);
-  const bool watches_device = probes.device && (probes.wait_until_completed || probes.memory);
   at::RecordFunctionCallback callback(needs_inputs || probes.stacks ? on_begin_with_options : on_begin,
-                                      watches_device ? on_end_with_device : on_end);
+                                      probes.follows_device_ops() ? on_end_with_device : on_end);
   using enum at::RecordScope;
   if (probes.ops) {
     // The lite interpreter's scope is left out: each of its events wraps the same op again.

@@ -4,7 +4,6 @@
 #include <exception>
 #include <string>
 
-#include "metal/queue_calls.h"
 #include "recorder/capture.h"
 
 namespace torch_ext {
@@ -17,6 +16,9 @@ struct alignas(8) Probes {
   bool device = false;  // an mps device exists: note which ops run on it
   bool device_shapes = false;
   bool wait_until_completed = false;
+  bool device_time = false;
+
+  bool follows_device_ops() const { return device && (wait_until_completed || memory || device_time); }
 };
 
 // ops.cpp
@@ -31,13 +33,28 @@ void remove_memory_probe();
 // device.cpp
 void reset_device_probe(bool track_memory);
 void note_device_memory();
-void use_queue_calls(const QueueCalls* calls);  // the emulator's, in place of the system's
+// Whether an extension runs this op from a stream's queue. Entering that again would end the process, and a
+// commit would end the encoder that the extension holds.
+bool is_on_serial_queue();
 void wait_for_device();
 uint64_t skipped_waits();
 std::string device_error();  // of the first wait that failed
 // An mps op is being unwound. Unless the cause is certain, only its Python exception will tell.
 void note_failed_device_op(bool surely_out_of_memory);
 void confirm_out_of_memory();
+
+// device_time.cpp. What one outermost mps op gives the GPU to do.
+struct DeviceWork {
+  bool has_begun, is_watched, is_split;
+  uint32_t stream, ticket;
+  NameId copy;  // the detail of a copy to or from the host inside the op
+};
+void reset_device_time(bool is_on);
+// These two may block, so no Writer may exist. The first is for the op and for each op inside it.
+void begin_device_work(DeviceWork& work, std::string_view op);
+void end_device_work(DeviceWork work, Token op);  // if it has begun
+uint64_t untimed_ops();
+bool device_time_has_failed();
 
 // device_errors.cpp. The two that raise do nothing while no error is kept.
 void keep_device_error(std::exception_ptr error);

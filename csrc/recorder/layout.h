@@ -23,11 +23,16 @@ enum Kind : uint8_t {
   kStepMark,
   kModule,
   kRuntime,
-  // For the rest, `end` holds a signed size, and `number` and `detail` one 64-bit value.
+  // For the next four, `end` holds a signed size, and `number` and `detail` one 64-bit value.
   kAllocation,     // the value is the address
   kFree,           // the value is the address; the size is not known
   kCounterChange,  // the value is the new total
   kOutOfMemory,
+  // An op's work was committed to the GPU. `end` holds the op's start, `module` the stream, `number` the
+  // first buffer's ticket, and `stack` the detail of a copy inside the op. With kCut, its last buffer is
+  // another.
+  kLaunch,
+  kCompletion,  // laid out as a Completion
 };
 
 // Flags beside the kind.
@@ -54,6 +59,17 @@ struct Record {
   }
 };
 static_assert(sizeof(Record) == 40);
+
+// When the GPU ran a command buffer, on Metal's clock.
+struct Completion {
+  uint64_t ticks;  // our clock, and then Metal's, as this was written
+  int64_t now_ns;
+  int64_t start_ns;
+  uint32_t ticket;
+  uint32_t tag = kCompletion;
+  int64_t end_ns;
+};
+static_assert(offsetof(Completion, tag) == offsetof(Record, tag));
 
 constexpr size_t kChunkBytes = 1024 * sizeof(Record);
 constexpr uint32_t kRecordsPerChunk = 1023;

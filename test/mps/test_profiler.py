@@ -87,8 +87,8 @@ Name       Calls     Self  Self %    Total     Mean   Device
 aten::neg      2  2.00 us   66.7%  2.00 us  1.00 us  2.00 us
 aten::cos      1  1.00 us   33.3%  1.00 us  1.00 us  1.00 us
 9 events in 7.00 us
-Note: Times of mps ops are dispatch times: the device may finish them later. torch_ext.mps.profiler
-      with wait_until_completed=True waits for each.
+Note: Times of mps ops are dispatch times: the device may finish them later. device_time=True
+      records the GPU's own times.
 Note: This mps device is emulated on the CPU: its times are not a Mac's.""",
     )
     prof.export_chrome_trace(tmp_path / "t.json")

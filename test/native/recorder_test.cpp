@@ -10,10 +10,8 @@
 #include <set>
 #include <thread>
 
+#include "check.h"
 #include "recorder/capture.h"
-
-#define CHECK(condition) \
-  ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::abort()))
 
 using namespace torch_ext;
 
@@ -204,4 +202,5 @@ int main() {
     }
   }
   std::printf("recorder: %d passed, 0 failed\n", passed);
+  std::printf("command buffers: %d passed, 0 failed\n", test_command_buffers());
 }

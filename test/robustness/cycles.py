@@ -1,5 +1,7 @@
 """Starts and stops captures from a side thread, with all options on, beside training threads.
 
+The captures take turns to wait for the device, to time it without waiting, and to do both.
+
 Usage: cycles.py COUNT. It fails on a crash, a hang, a changed result or a leak.
 """
 
@@ -45,7 +47,10 @@ def cycle(count, folder):
     for number in range(count):
         faulthandler.dump_traceback_later(120, exit=True)
         spool = os.path.join(folder, "spool") if number % 100 == 0 else None
-        prof = torch_ext.mps.profiler.start("interval,event", True, spool=spool, **options)
+        waits, timed = number % 3 != 0, number % 3 != 1
+        prof = torch_ext.mps.profiler.start(
+            "interval,event", waits, device_time=timed, spool=spool, **options
+        )
         time.sleep(0.0005)
         if number % 100 == 50:
             prof.snapshot()

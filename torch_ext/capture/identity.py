@@ -10,6 +10,7 @@ import torch
 from .._torch import device
 from .._torch.patching import attempt, lasting_problems
 from ..events.metadata import Metadata
+from .options import Options
 
 
 def describe_process(metadata: Metadata) -> None:
@@ -39,15 +40,24 @@ def emulator_is_on() -> bool:
     return emulator is not None and emulator.is_emulated()
 
 
-def device_notes(waited: bool) -> list[str]:
+def device_notes(options: Options) -> list[str]:
     """What a reader must know about the times of mps ops."""
-    notes = [
-        "Times of mps ops include the round trip of waiting for each. "
-        "On a Mac that is most of a small op's time."
-        if waited
-        else "Times of mps ops are dispatch times: the device may finish them later. "
-        "torch_ext.mps.profiler with wait_until_completed=True waits for each."
-    ]
+    notes = []
+    if options.wait_until_completed:
+        notes.append(
+            f"{'Host times' if options.device_time else 'Times'} of mps ops include the round trip of "
+            "waiting for each. On a Mac that is most of a small op's time."
+        )
+    if options.device_time:
+        notes.append(
+            "Device times are the GPU's own. Each mps op was committed by itself to get them, "
+            "which slows a job of small ops."
+        )
+    if not notes:
+        notes.append(
+            "Times of mps ops are dispatch times: the device may finish them later. "
+            "device_time=True records the GPU's own times."
+        )
     if emulator_is_on():
         notes.append("This mps device is emulated on the CPU: its times are not a Mac's.")
     return notes

@@ -96,10 +96,10 @@ class Recording:
             }
         metadata.threads = dict(list(metadata.threads.items())[:256])  # the rest are named at the stop
         on_device = options.with_ops and options.with_device and identity.has_mps()
-        metadata.extra["device_notes"] = (
-            identity.device_notes(options.wait_until_completed) if on_device else []
-        )
-        if options.wait_until_completed and identity.emulator_is_on():
+        metadata.extra["device_notes"] = identity.device_notes(options) if on_device else []
+        if device_time := bool(on_device and options.device_time):
+            metadata.extra["device_time"] = True
+        if (options.wait_until_completed or device_time) and identity.emulator_is_on():
             self._recorder.use_queue_calls(_native.load("emulator").queue_calls())
         descriptor = self._open_spool(metadata)
         recorder, undo, problems = self._recorder, self._undo, self.problems
@@ -119,8 +119,9 @@ class Recording:
             stacks=bool(stacks),
             memory=bool(options.profile_memory),
             device=bool(on_device),
-            device_shapes=bool(options.mps_mode),
+            device_shapes=bool(options.mps_mode) or device_time,
             wait=bool(options.wait_until_completed),
+            device_time=device_time,
             max_bytes=options.max_bytes,
             drop_oldest=options.on_full == "drop_oldest",
             spool_fd=descriptor,
@@ -188,6 +189,13 @@ class Recording:
                 f"{skipped:,} waits were left out, around ops that an extension ran from Metal's own "
                 "queue, where waiting would end the process. Those ops show dispatch times."
             )
+        if untimed := self._recorder.untimed_ops():
+            cause = (
+                "a call into Metal failed, and device_time was switched off. `torch-ext doctor` tries it"
+                if self._recorder.device_time_has_failed()
+                else "an extension ran them from Metal's own queue, where a commit could end the process"
+            )
+            notes.append(f"{untimed:,} mps ops have no row on the device: {cause}.")
         return notes
 
     def stop(self) -> tuple[pa.Table, Metadata]:

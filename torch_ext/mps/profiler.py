@@ -69,7 +69,8 @@ def start(
             the device's work, and the round trip to the device. This slows the job.
         signposts: Whether to start torch's own tracer too, for Instruments. It can crash a Mac, so None
             starts it only on the emulated device, and True warns. See :ref:`signposts`.
-        options: Those of :class:`torch_ext.profile`.
+        options: Those of :class:`torch_ext.profile`. With ``device_time=True`` the device's track has the
+            GPU's own times. See :ref:`device-time`.
     """
     handle = capture.profile(**options)
     if not isinstance(signposts, bool | None):

@@ -32,7 +32,11 @@ def _passes(metadata: Metadata, extra: Sequence[Callback]) -> list[Callback]:
     return [
         resolve_frames,
         charge_device_rows,
-        partial(add_device_rows, mode=str(metadata.extra.get("mps_mode", ""))),
+        partial(
+            add_device_rows,
+            mode=str(metadata.extra.get("mps_mode", "")),
+            are_measured=bool(metadata.extra.get("device_time")),
+        ),
         partial(add_step_spans, lost_until_ns=metadata.lost_until_ns()),
         nest,
         charge_memory,

@@ -12,23 +12,39 @@ from ..events.columns import Text, group, has_any, numbers, ordinals, put, tenso
 _SHORT_DTYPES = {"bool": "b8", "bfloat16": "bf16", "complex32": "c16", "complex64": "c32"}
 
 
-def add_device_rows(rows: pa.Table, mode: str) -> pa.Table:
-    """A span for each op in mode ``interval``, and an instant at its end in mode ``event``."""
+def add_device_rows(rows: pa.Table, mode: str, are_measured: bool = False) -> pa.Table:
+    """A span for each op in mode ``interval``, and an instant at its end in mode ``event``.
+
+    Spans of the GPU's own times, if they were measured, take the place of the ops' and stay in either mode.
+    """
     if not mode or has_any(rows, "label"):  # a trace that we exported has these rows already
         return rows
-    ops = schema.take(
-        rows, np.flatnonzero(text(rows, "kind").among("op") & text(rows, "device").among("mps"))
-    )
-    if len(ops) == 0:
+    chosen = text(rows, "kind").among("device" if are_measured else "op") & text(rows, "device").among("mps")
+    if not chosen.any():
         return rows
-    spans = put(ops, kind=Text.repeated("device", len(ops)), op=text(ops, "name"), label=_labels(ops))
+    spans = schema.take(rows, np.flatnonzero(chosen))
+    spans = put(spans, label=_labels(spans))
+    if are_measured:
+        rows = schema.take(rows, np.flatnonzero(~chosen))
+    else:
+        spans = _at_dispatch(spans)
+    modes = mode.split(",")
+    added = [spans] if are_measured or "interval" in modes else []
+    return schema.concatenate(rows, *added, *([_at_end(spans)] if "event" in modes else []))
+
+
+def _at_dispatch(ops: pa.Table) -> pa.Table:
+    spans = put(ops, kind=Text.repeated("device", len(ops)), op=text(ops, "name"))
     spans = put(spans, launch_thread=numbers(ops, "thread").copy(), queued_ns=np.zeros(len(ops), np.int64))
-    spans = schema.conform(spans.drop_columns(["sequence", "attributes"]))
-    end = numbers(ops, "start_ns") + numbers(ops, "duration_ns")
-    instants = put(spans, start_ns=end, duration_ns=np.zeros_like(end), instant=np.ones(len(ops), bool))
-    instants = put(instants, queued_ns=numbers(ops, "duration_ns"))
-    tables = {"interval": spans, "event": schema.take(instants, np.flatnonzero(~numbers(ops, "unfinished")))}
-    return schema.concatenate(rows, *(table for name, table in tables.items() if name in mode.split(",")))
+    return schema.conform(spans.drop_columns(["sequence", "attributes"]))
+
+
+def _at_end(spans: pa.Table) -> pa.Table:
+    duration = numbers(spans, "duration_ns")
+    later = {name: numbers(spans, name) + duration for name in ("start_ns", "queued_ns")}
+    instants = put(spans, duration_ns=np.zeros_like(duration), instant=np.ones(len(spans), bool), **later)
+    instants = instants.drop_columns("attributes")  # so that no copy is counted twice
+    return schema.take(schema.conform(instants), np.flatnonzero(~numbers(spans, "unfinished")))
 
 
 def _labels(ops: pa.Table) -> pa.Array:

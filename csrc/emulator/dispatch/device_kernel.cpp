@@ -5,6 +5,7 @@
 #include "emulator/dispatch/host_scope.h"
 #include "emulator/dispatch/widening.h"
 #include "emulator/kernels/kernels.h"
+#include "emulator/runtime/encoding.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/occupancy.h"
 #include "emulator/runtime/waiting.h"
@@ -100,6 +101,7 @@ class DeviceKernel final : public c10::OperatorKernel {
     check_tensors(schema, all);
     if (dtype_ && !all[*dtype_].isNone()) check_can_exist(all[*dtype_].toScalarType(), 0);
     for (const Limit& limit : limits_) limit({schema, all});
+    const Encoding encoding(schema.name());
     if (waits_for_stream(all)) wait_for_stream();
     if (generator_) {
       arguments[*generator_] =

@@ -19,6 +19,7 @@
 #include "emulator/dispatch/limits.h"
 #include "emulator/kernels/kernels.h"
 #include "emulator/runtime/copies.h"
+#include "emulator/runtime/encoding.h"
 #include "emulator/runtime/memory.h"
 #include "emulator/runtime/occupancy.h"
 #include "emulator/runtime/waiting.h"
@@ -108,6 +109,7 @@ Tensor& copy(Tensor& target, const Tensor& source, bool non_blocking) {
     check_can_compute(target.scalar_type());
   }
   Occupancy occupancy("aten::copy_");
+  const Encoding encoding("aten::copy_");
   Aliases aliases;
   if (target.is_mps() == source.is_mps() || target.numel() == 0) {
     copy_now(target, source, aliases);

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "emulator/dispatch/limits.h"
+#include "emulator/runtime/command_buffers.h"
 #include "emulator/runtime/events.h"
 #include "emulator/runtime/generator.h"
 #include "emulator/runtime/host_memory.h"
@@ -38,10 +39,8 @@ struct Hooks final : EventHooks {
   at::Generator getNewGenerator(c10::DeviceIndex) const override { return new_generator(); }
 
   void deviceSynchronize() const override { synchronize_device(); }
-  void commitStream() const override {}
-  void* getCommandBuffer() const override {
-    TORCH_CHECK(false, "The emulated mps device cannot give a command buffer: that needs Metal.");
-  }
+  void commitStream() const override { commit_stream(current_stream); }
+  void* getCommandBuffer() const override { return get_command_buffer(present_moment()); }
   void* getDispatchQueue() const override { return serial_queue; }
 
   c10::Allocator* getMPSDeviceAllocator() const override { return device_allocator; }

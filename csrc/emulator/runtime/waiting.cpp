@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "emulator/runtime/copies.h"
+#include "emulator/runtime/encoding.h"
 #include "emulator/runtime/fork_safe_mutex.h"
 #include "emulator/runtime/occupancy.h"
 #include "emulator/runtime/serial_queue.h"
@@ -33,6 +34,7 @@ void defer_error(std::string message) {
 }
 
 void wait_for_work(const Progress& work) {
+  Encoding::wait_for(work);
   note_host_has_waited(work);
   finish_copies(work);
 }

@@ -42,6 +42,24 @@ def device() -> str:
     return "Emulated on the CPU." if mps.is_emulated() else f"Metal, on {torch.backends.mps.get_name()}."
 
 
+def device_time() -> str:
+    torch, mps = _with_device()
+    values, count = torch.ones(256, 256, device="mps"), 100  # more buffers than Metal keeps in flight
+    with torch_ext.profile(device_time=True) as result:
+        for _ in range(count):
+            product = values.t().mm(values)
+        _expect("an element of a product", product[0, 0].item(), 256)
+        mps.synchronize()
+    _expect("the device rows", dict(_calls(result, "device")), {"aten::mm": count, "aten::item": 1})
+    rows = [row for row in result.events.to_pylist() if (row["kind"], row["name"]) == ("device", "aten::mm")]
+    # A row has no length if its buffer gave no times, or if those lie outside the capture on our clock.
+    if (empty := sum(row["duration_ns"] == 0 for row in rows)) > count // 2:
+        raise RuntimeError(f"{empty} of {count} matrix products took no time on the GPU.")
+    _expect("the unfinished products", sum(row["unfinished"] for row in rows), 0)
+    mean_us = sum(row["duration_ns"] for row in rows) / count / 1000
+    return f"{count} matrix products take {mean_us:,.0f} microseconds each on the GPU."
+
+
 def gpu_error() -> str:
     torch, mps = _with_device()
     values, index = torch.ones(4, device="mps"), torch.tensor([99], device="mps")

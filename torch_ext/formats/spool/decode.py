@@ -1,6 +1,7 @@
 """Turns the recorder's records into rows of the event table, a column at a time."""
 
 import json
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow as pa
 from ...events.columns import BLOCK, Text, look_up, nullable
 from ...events.metadata import Metadata
 from ...events.steps import step_name
+from . import device_work
 from .raw import CUT, DESCRIPTION, KIND_MASK, NAME_TABLE_FULL, NO_NUMBER, ON_MPS, OPEN, RECORD, Kind, Raw
 
 _KINDS = {
@@ -28,12 +30,19 @@ Columns = dict[str, np.ndarray | pa.Array | Text]
 
 
 def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
-    """The rows, in order of start, and the metadata."""
+    """The host's rows in order of start, then the device's, and the metadata."""
     names = raw.names()
     if len(names) <= DESCRIPTION:
         raise ValueError("it ends before its description")
     metadata = Metadata.from_dict(json.loads(names[DESCRIPTION]))
-    fields = _gather(raw)
+    places = raw.places()
+    launches = completions = places[:0]
+    if metadata.extra.get("device_time"):
+        kind = raw.records["tag"][places] & KIND_MASK
+        launches, completions = places[kind == Kind.LAUNCH], places[kind == Kind.COMPLETION]
+        places = places[(kind != Kind.LAUNCH) & (kind != Kind.COMPLETION)]
+    fields = _gather(raw, places)
+    del places  # it is one of the fields, whose memory is given back as they are used
     flags = fields["tag"].astype(np.uint8)
     kind = flags & KIND_MASK
     if len(kind) and not Kind.EMPTY < kind.min() <= kind.max() < len(_KIND_NAMES):
@@ -54,15 +63,22 @@ def decode(raw: Raw) -> tuple[pa.Table, Metadata]:
     device_notes = metadata.extra.pop("device_notes", [])
     if "mps_mode" in metadata.extra or (flags & ON_MPS).any():
         metadata.notes += map(str, device_notes)
-    if metadata.rank:
-        columns["rank"] = np.full(len(kind), metadata.rank, np.int32)
     _add_losses(raw, metadata)
-    rows = pa.table({name: c.to_arrow() if isinstance(c, Text) else c for name, c in columns.items()})
-    return rows if keep is None else rows.filter(keep), metadata
+    rows = _table(columns, metadata)
+    rows = rows if keep is None else rows.filter(keep)
+    if len(launches):
+        on_device = _table(_device_rows(raw, launches, completions, names, metadata), metadata)
+        rows = pa.concat_tables([rows, on_device], promote_options="default")
+    return rows, metadata
 
 
-def _gather(raw: Raw) -> Fields:
-    places = raw.places()
+def _table(columns: Columns, metadata: Metadata) -> pa.Table:
+    if metadata.rank:
+        columns["rank"] = np.full(len(columns["start_ns"]), metadata.rank, np.int32)
+    return pa.table({name: c.to_arrow() if isinstance(c, Text) else c for name, c in columns.items()})
+
+
+def _gather(raw: Raw, places: np.ndarray) -> Fields:
     fields = {name: np.empty(len(places), RECORD[name]) for name in RECORD.names or () if name != "start"}
     fields["start"] = places  # each is overwritten once it has been used
     for first in range(0, len(places), BLOCK // 2):
@@ -95,11 +111,10 @@ def _add_times(columns: Columns, fields: Fields, flags: np.ndarray, raw: Raw, me
     columns.update(start_ns=start, duration_ns=end, instant=instant, unfinished=unfinished, cut=cut)
 
 
-def _add_threads(
-    columns: Columns, fields: Fields, kind: np.ndarray, names: list[str], metadata: Metadata
-) -> None:
-    """Also the step and sequence numbers, which share a field."""
-    entries = fields.pop("tag")
+def _thread_ids(
+    entries: np.ndarray, names: list[str], metadata: Metadata
+) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
+    """The system's id for each tag, and a function that gives torch's. It overwrites the tags."""
     entries >>= 8
     np.minimum(entries, len(names), out=entries)
     system_id, torch_id = np.zeros((2, len(names) + 1), np.int64)
@@ -114,7 +129,14 @@ def _add_threads(
     def of_rows(by_entry: np.ndarray) -> np.ndarray:
         return np.full(len(entries), by_entry[used[0]]) if len(used) == 1 else look_up(by_entry, entries)
 
-    columns["thread"] = of_rows(system_id)
+    return of_rows(system_id), lambda: of_rows(torch_id)
+
+
+def _add_threads(
+    columns: Columns, fields: Fields, kind: np.ndarray, names: list[str], metadata: Metadata
+) -> None:
+    """Also the step and sequence numbers, which share a field."""
+    columns["thread"], torch_ids = _thread_ids(fields.pop("tag"), names, metadata)
     number = fields.pop("number")
     numbered = number != NO_NUMBER
     is_step = (kind == Kind.STEP) | (kind == Kind.STEP_MARK)
@@ -125,7 +147,8 @@ def _add_threads(
     numbered &= (kind <= Kind.BACKWARD_NODE) | (kind == Kind.MODULE)
     if numbered.any():
         nodes = np.flatnonzero(kind == Kind.BACKWARD_NODE)
-        sequence = of_rows(torch_id << 32)
+        sequence = torch_ids()
+        sequence <<= 32
         sequence[nodes] = (fields["stack"][nodes].astype(np.int64) % 2**31) << 32
         sequence |= number
         columns["sequence"] = nullable(sequence, numbered)
@@ -133,16 +156,7 @@ def _add_threads(
 
 
 def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[str]) -> None:
-    def texts(ids: np.ndarray, first: int = DESCRIPTION + 1) -> Text:
-        # A spool that outgrew its disk can hold numbers whose text it lacks.
-        if ids.max(initial=0) >= len(names):
-            ids = np.where(ids < len(names), ids, NAME_TABLE_FULL)
-        used: list[str | None] = [None] * len(names)
-        for number in np.flatnonzero(np.bincount(ids)).tolist():
-            used[number] = names[number] if number >= first else None
-        return Text.of(ids, used, out=ids)
-
-    name = texts(fields.pop("name"), first=0)
+    name = _texts(fields.pop("name"), names, first=0)
     unnamed = np.flatnonzero((kind >= Kind.ALLOCATION) | (kind == Kind.STEP_MARK))
     if len(unnamed):
         which = (kind[unnamed] >= Kind.ALLOCATION).astype(np.int32) + (kind[unnamed] == Kind.OUT_OF_MEMORY)
@@ -150,14 +164,58 @@ def _add_text(columns: Columns, fields: Fields, kind: np.ndarray, names: list[st
     columns["name"] = name
     for column in ("module", "stack"):
         if (ids := fields.pop(column)).any():
-            columns[column] = texts(ids)
+            columns[column] = _texts(ids, names)
     ids = fields.pop("detail")
     ids[kind >= Kind.ALLOCATION] = 0
     if ids.any():
-        detail = texts(ids)
-        lines = [[*text.split("\n"), "", ""] for text in detail.values]
-        for place, column in enumerate(("shapes", "dtypes", "attributes")):
-            columns[column] = Text.of(detail.codes, [parts[place] or None for parts in lines])
+        columns.update(_details(ids, names))
+
+
+def _texts(ids: np.ndarray, names: list[str], first: int = DESCRIPTION + 1) -> Text:
+    """It overwrites ``ids``."""
+    # A spool that outgrew its disk can hold numbers whose text it lacks.
+    if ids.max(initial=0) >= len(names):
+        ids = np.where(ids < len(names), ids, NAME_TABLE_FULL)
+    used: list[str | None] = [None] * len(names)
+    for number in np.flatnonzero(np.bincount(ids)).tolist():
+        used[number] = names[number] if number >= first else None
+    return Text.of(ids, used, out=ids)
+
+
+def _details(ids: np.ndarray, names: list[str]) -> dict[str, Text]:
+    detail = _texts(ids, names)
+    lines = [[*text.split("\n"), "", ""] for text in detail.values]
+    return {
+        column: Text.of(detail.codes, [parts[place] or None for parts in lines])
+        for place, column in enumerate(("shapes", "dtypes", "attributes"))
+    }
+
+
+def _device_rows(
+    raw: Raw, launches: np.ndarray, completions: np.ndarray, names: list[str], metadata: Metadata
+) -> Columns:
+    records, size = raw.records[launches], len(launches)
+    name = _texts(records["name"].copy(), names, first=0)
+    work = device_work.time_work(raw, records, raw.records[completions], name)
+    details, of_copy = (_details(records[field].copy(), names) for field in ("detail", "stack"))
+    details["attributes"] = device_work.attributes_of(
+        work, name, details["attributes"], of_copy["attributes"]
+    )
+    metadata.notes += device_work.notes_on(work)
+    metadata.duration_ns = max(metadata.duration_ns, int((work.start_ns + work.duration_ns).max()))
+    return {
+        "kind": Text.repeated("device", size),
+        "device": Text.repeated("mps", size),
+        "name": name,
+        "op": name,
+        "thread": records["module"].astype(np.int64),
+        "launch_thread": _thread_ids(records["tag"], names, metadata)[0],
+        "start_ns": work.start_ns,
+        "duration_ns": work.duration_ns,
+        "queued_ns": work.queued_ns,
+        "unfinished": work.is_unfinished,
+        **details,
+    }
 
 
 def _add_memory(columns: Columns, fields: Fields, kind: np.ndarray) -> np.ndarray | None:

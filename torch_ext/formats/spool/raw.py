@@ -27,11 +27,17 @@ class Kind:
     FREE = 10
     COUNTER_CHANGE = 11
     OUT_OF_MEMORY = 12
+    LAUNCH = 13
+    COMPLETION = 14
 
 
 RECORD = np.dtype(
     [("start", "<i8"), ("end", "<i8")]
     + [(name, "<u4") for name in ("name", "module", "stack", "tag", "number", "detail")]
+)
+COMPLETION = np.dtype(
+    [(name, "<i8") for name in ("ticks", "now_ns", "start_ns")]
+    + [("ticket", "<u4"), ("tag", "<u4"), ("end_ns", "<i8")]
 )
 SLOTS = 1024  # to a chunk; the first holds the chunk's own fields
 CHUNK_BYTES = SLOTS * RECORD.itemsize

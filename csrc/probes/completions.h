@@ -1,0 +1,23 @@
+// Logs when the GPU ran a command buffer. It uses nothing of torch, so that the sanitizers can run it.
+#pragma once
+
+#include <atomic>
+
+#include "metal/queue_calls.h"
+
+namespace torch_ext {
+
+// The system's, or the emulator's. Null where there is neither.
+extern std::atomic<const QueueCalls*> queue_calls;
+
+// Call these two on the buffer's serial queue, before it is committed.
+//
+// Has the first buffer of an op logged when it completes. Gives the ticket that it is logged under.
+uint32_t watch_first_buffer(void* buffer);
+// False if this is still that first buffer. Any other is logged under the next ticket.
+bool watch_last_buffer(void* buffer, uint32_t ticket);
+
+// Logs the buffers that have completed and whose handlers are late. It waits for neither.
+void log_completed_buffers();
+
+}  // namespace torch_ext
