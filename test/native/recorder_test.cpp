@@ -201,6 +201,6 @@ int main() {
       ++passed;
     }
   }
-  std::printf("recorder: %d passed, 0 failed\n", passed);
-  std::printf("command buffers: %d passed, 0 failed\n", test_command_buffers());
+  passed += test_command_buffers();
+  std::printf("native: %d passed, 0 failed\n", passed);
 }

@@ -11,7 +11,7 @@ import numpy as np
 from ...events.columns import Text
 from .raw import COMPLETION, CUT, Raw
 
-# These commit their work in one buffer and wait for it. What follows that buffer is only the round trip.
+# These commit their work in their first buffer, and may wait for it. What follows is only the round trip.
 _TRANSFERS = tuple(
     f"aten::{name}"
     for name in ("to", "_to_copy", "copy_", "type_as", "item", "is_nonzero", "_local_scalar_dense")
@@ -34,14 +34,15 @@ def time_work(raw: Raw, launches: np.ndarray, completions: np.ndarray, names: Te
     is_split = launches["tag"] & CUT > 0
     tickets = np.stack([launches["number"], launches["number"] + is_split])
     starts, ends, is_known = _buffer_times(raw, completions.view(COMPLETION), tickets)
-    is_unfinished = ~is_known.all(axis=0)
+    is_transfer = names.among(*_TRANSFERS)
+    is_unfinished = ~(is_known[0] & (is_known[1] | is_transfer))
 
     # A buffer that held no work may have no times. The op's other buffer then stands in, or its commit.
     has_times = is_known & (ends > 0) & ~is_unfinished
     start = np.select(list(has_times), list(starts), committed)
     end = np.select(list(has_times[::-1]), list(ends[::-1]), committed)
     own = ((ends - starts) * has_times).sum(axis=0)
-    end = np.where(is_split & names.among(*_TRANSFERS), start + own, end)
+    end = np.where(is_split & is_transfer, start + own, end)
 
     is_estimate = is_split.copy()
     for stream in np.unique(launches["module"]):
