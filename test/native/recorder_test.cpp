@@ -10,10 +10,8 @@
 #include <set>
 #include <thread>
 
+#include "check.h"
 #include "recorder/capture.h"
-
-#define CHECK(condition) \
-  ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::abort()))
 
 using namespace torch_ext;
 
@@ -203,5 +201,6 @@ int main() {
       ++passed;
     }
   }
-  std::printf("recorder: %d passed, 0 failed\n", passed);
+  passed += test_command_buffers();
+  std::printf("native: %d passed, 0 failed\n", passed);
 }
