@@ -12,8 +12,11 @@ namespace py = pybind11;
 namespace torch_ext {
 namespace {
 
+bool keeps_stacks = false;  // the GIL guards it
+
 // False if CPU memory was asked for and cannot be seen.
 bool start(const Probes& probes, const Limits& limits, std::string_view description) {
+  keeps_stacks = probes.stacks;
   reset_device_probe(probes.device && probes.memory);
   reset_device_time(probes.device_time);
   start_capture(limits, description, describe_thread);
@@ -47,6 +50,7 @@ void begin(py::handle owner, uint8_t kind, std::string_view name, std::string_vi
   if (!writer) return;
   Record record{.name = writer.names().intern(name, Priority::kLow), .tag = kind, .number = number};
   inherit_place(record, writer.log());
+  if (kind == kRuntime && keeps_stacks) record.stack = python_stack(writer.names());
   if (!detail.empty()) record.detail = writer.names().intern(detail, Priority::kLow);
   writer.log().begin(record, token_of(owner));
 }

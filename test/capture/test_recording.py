@@ -121,10 +121,10 @@ aten::clamp_min  op              1  1.00 us   14.3%  1.00 us  1.00 us
 aten::neg        op              1  1.00 us   14.3%  1.00 us  1.00 us
 6 events in 13.0 us
 
-Module      Calls  Forward     Self    Total
-----------  -----  -------  -------  -------
-Sequential      1  7.00 us  2.00 us  7.00 us
-  0             1  5.00 us  5.00 us  5.00 us
+Module      Calls  Forward     Self    Total  Total %
+----------  -----  -------  -------  -------  -------
+Sequential      1  7.00 us  2.00 us  7.00 us   100.0%
+  0             1  5.00 us  5.00 us  5.00 us    71.4%
 6 events in 13.0 us
 
 Name             Shapes         Calls     Self  Self %    Total     Mean

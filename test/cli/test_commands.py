@@ -31,8 +31,8 @@ def test_report_gives_the_verdict_and_the_tables(cli, saved):
     assert (status, err) == (0, "")
     assert out.splitlines()[:3] == [
         "A typical step takes 13.0 ms, 92% of it in forward.",
-        "The costliest op is aten::op_b2, with 25% of the 120 ms in ops.",
-        "The costliest layer is net.b.2, with 25% of the 120 ms in modules.",
+        "The costliest op is aten::op_b2, with 25% of all self time.",
+        "The costliest layer is net.b.2, with 25% of the time in modules.",
     ]
     for part in (
         "By step",

@@ -9,7 +9,7 @@ from ..events.columns import numbers, text
 
 # A backend's span lasts until the collective is complete. c10d's own ops start one, or wait for one.
 _BACKEND = re.compile(r"(gloo|nccl|xccl|mpi|ucc):(?!:)")
-_FRONTEND = re.compile(r"_?c10d(_functional(_autograd)?)?::|record_param_comms$")
+FRONTEND = re.compile(r"_?c10d(_functional(_autograd)?)?::|record_param_comms$")
 # NCCL and its ports, NVSHMEM, DeepEP, and the all-reduce of vLLM and SGLang.
 _COMMUNICATION_KERNEL = re.compile(
     r"nccl|rccl|msccl|nvshmem|deep_ep::|::ep::|cross_device_reduce", re.IGNORECASE
@@ -23,7 +23,7 @@ _LEAST_BLOCKED_NS = 100_000  # a shorter call to copy only queues the copy
 def collectives(events: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Whether each row is a backend's span, one of c10d's ops, or a kernel that communicates."""
     name, on_device = text(events, "name"), text(events, "kind").among("device")
-    backend, frontend = (name.where(pattern.match) & ~on_device for pattern in (_BACKEND, _FRONTEND))
+    backend, frontend = (name.where(pattern.match) & ~on_device for pattern in (_BACKEND, FRONTEND))
     return backend, frontend, name.where(_COMMUNICATION_KERNEL.search) & on_device
 
 

@@ -189,4 +189,4 @@ def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metad
 
 
 def _listed(numbers: Sequence[int | None]) -> str:
-    return ", ".join([*map(str, numbers[:8]), *(["..."] if len(numbers) > 8 else [])])
+    return ", ".join(map(str, numbers[:8])) + " and more" * (len(numbers) > 8)

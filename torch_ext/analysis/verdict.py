@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.steps import PHASES
-from ..events.units import format_time, shortened
-from .activities import SYNCHRONIZATION
+from ..events.units import format_share, format_time, shortened
+from .activities import FRONTEND, SYNCHRONIZATION
 from .ranks import LEAST_COLLECTIVES
 from .recorded import Recorded
 from .utilization import CAUSES, LEAST_LOST
@@ -56,7 +56,9 @@ def _on_gpu(rows: dict[str, list[Row]]) -> list[str]:
     if len(busiest) == 1 and sentences[0].startswith("The GPU"):
         sentences += _on_waiting(rows["op"], gpu["window_ns"])
     if (share := start_up / max(gpu["window_ns"], 1)) > 0.05:
-        sentences.append(f"That leaves aside the start-up, in which it is idle for {share:.0%} of the time.")
+        sentences.append(
+            f"That leaves aside the start-up, in which it is idle for {format_share(share)} of the time."
+        )
     return sentences
 
 
@@ -67,26 +69,26 @@ def _on_limit(gpu: Row, name: str, idle: dict[str, int], steady_ns: int) -> list
     lost = {**idle, "communication": idle["communication"] + exposed, "copy": idle["copy"] + copying}
     cause = max(lost, key=lost.__getitem__)
     if sum(lost.values()) <= LEAST_LOST * steady_ns:
-        return [f"The GPU is the limit: {name} is busy for {gpu['busy_share']:.0%} {window}."]
+        return [f"The GPU is the limit: {name} is busy for {format_share(gpu['busy_share'])} {window}."]
     if cause == "communication" and exposed >= idle[cause]:
         share = gpu["exposed_communication_share"]
-        return [f"Communication is the limit: {name} does nothing else for {share:.0%} {window}."]
+        return [f"Communication is the limit: {name} does nothing else for {format_share(share)} {window}."]
     if cause == "copy" and copying >= idle[cause]:
         return [f"Copying is the limit: {name} does nothing else for {format_time(copying)} {window}."]
     headline, doing, _ = CAUSES[cause]
-    opening = f"{headline}: the GPU ({name}) is idle for {gpu['idle_share']:.0%} {window}."
+    opening = f"{headline}: the GPU ({name}) is idle for {format_share(gpu['idle_share'])} {window}."
     if idle[cause] > 0.95 * gpu["idle_ns"]:
         return [opening, f"Meanwhile the host {doing}."]
     return [
         opening,
-        f"It is idle for {idle[cause] / gpu['window_ns']:.0%} of the time while the host {doing}.",
+        f"It is idle for {format_share(idle[cause] / gpu['window_ns'])} of the time while the host {doing}.",
     ]
 
 
 def _on_waiting(ops: list[Row], window_ns: int) -> list[str]:
     waits = [row for row in ops if row["kind"] == "runtime" and SYNCHRONIZATION.search(row["name"])]
     return [
-        f"The host waits for it in {_short(row['name'])}, for {format_time(row['total_ns'])}."
+        f"The host waits for it in {row['name']}, for {format_time(row['total_ns'])}."
         for row in waits[:1]
         if row["total_ns"] > 0.1 * window_ns
     ]
@@ -103,9 +105,8 @@ def _on_steps(steps: pa.Table) -> str | None:
     opening = f"{'A typical' if len(total) > 1 else 'The one'} step takes {format_time(np.median(total))}"
     if spent["other"] == sum(spent.values()):
         return f"{opening}."
-    if part == "other":
-        return f"{opening}, {spent[part] / sum(spent.values()):.0%} of it outside the usual phases."
-    return f"{opening}, {spent[part] / sum(spent.values()):.0%} of it in {_PART_NAMES.get(part, part)}."
+    where = "outside the usual phases" if part == "other" else f"in {_PART_NAMES.get(part, part)}"
+    return f"{opening}, {format_share(spent[part] / sum(spent.values()))} of it {where}."
 
 
 def _on_ranks(recorded: Recorded, ranks: list[Row]) -> str | None:
@@ -126,15 +127,15 @@ def _on_ops(rows: list[Row], kernels: list[Row]) -> str | None:
     time = sum(row[f"{measure}_ns"] for row in ops)
     if 2 * time <= sum(row["self_ns"] for row in kernels):  # ops explain too little, as in a graph's replay
         return None
-    top = max(ops, key=lambda row: row[f"{measure}_ns"])
-    return f"The costliest op is {_short(top['name'])}, with {top[f'{measure}_share']:.0%} of {whole}."
+    top = max(ops, key=lambda row: (not FRONTEND.match(row["name"]), row[f"{measure}_ns"]))  # no collective
+    return _costliest("op", top["name"], top[f"{measure}_share"], whole)
 
 
 def _on_kernels(kernels: list[Row]) -> str | None:
     top = max(kernels, key=lambda row: row["self_ns"])
     if top["device"] == "mps":  # its rows are ops, which have their own sentence
         return None
-    return f"The costliest kernel is {_short(top['name'])}, with {top['self_share']:.0%} of all kernel time."
+    return _costliest("kernel", top["name"], top["self_share"], "all kernel time")
 
 
 def _on_layers(modules: list[Row], kernels: list[Row]) -> str | None:
@@ -153,9 +154,10 @@ def _on_layers(modules: list[Row], kernels: list[Row]) -> str | None:
     in_modules = sum(row["device_ns"] + row["communication_ns"] for row in modules if row["depth"] == 0)
     if top is None or 4 * in_modules < sum(row["self_ns"] for row in kernels):  # modules explain too little
         return None
-    share = top[f"{measure}_share"]
-    return f"The costliest layer is {_short(top['module'])}, with {share:.0%} of the {whole} in modules."
+    return _costliest("layer", top["module"], top[f"{measure}_share"], f"the {whole} in modules")
 
 
-def _short(name: str) -> str:
-    return shortened(name, _LONGEST_NAME)
+def _costliest(thing: str, name: str, share: float, whole: str) -> str:
+    return (
+        f"The costliest {thing} is {shortened(name, _LONGEST_NAME)}, with {format_share(share)} of {whole}."
+    )

@@ -16,6 +16,11 @@ def format_flops(count: float) -> str:
     return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
 
 
+def format_share(share: float) -> str:
+    """Whole percents, unless that would round a part to all or to nothing."""
+    return f"{share:.1%}" if 0.995 <= share < 1 or 0 < share < 0.005 else f"{share:.0%}"
+
+
 def parse_bytes(size: str) -> int | None:
     """None for what is no size. ``500MB`` is in powers of 1000; ``500MiB`` and ``500M`` in powers of 1024."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?\s*", size.lower())

@@ -86,6 +86,12 @@ void run_deferring_index_errors(c10::Stack& stack, size_t first, c10::function_r
   kernel();
 }
 
+// On a Mac the wait happens in an inner op, and that is where a profiler sees it.
+void wait_inside(const char* inner_op, const at::Tensor& input) {
+  RECORD_FUNCTION(inner_op, std::vector<c10::IValue>{input});
+  wait_for_stream();
+}
+
 class DeviceKernel final : public c10::OperatorKernel {
  public:
   explicit DeviceKernel(c10::KernelFunction stand_in) : stand_in_(std::move(stand_in)) {}
@@ -102,7 +108,7 @@ class DeviceKernel final : public c10::OperatorKernel {
     if (dtype_ && !all[*dtype_].isNone()) check_can_exist(all[*dtype_].toScalarType(), 0);
     for (const Limit& limit : limits_) limit({schema, all});
     const Encoding encoding(schema.name());
-    if (waits_for_stream(all)) wait_for_stream();
+    wait_if_the_host_reads(all);
     if (generator_) {
       arguments[*generator_] =
           RandomBits(arguments[*generator_].toOptional<at::Generator>()).as_cpu_generator();
@@ -143,8 +149,8 @@ class DeviceKernel final : public c10::OperatorKernel {
     }
     limits_ = limits_of(schema);
     widens_ = may_need_widening(schema);
-    reads_back_ =
-        !indexes_ && (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape));
+    repeats_ = schema.operator_name() == c10::OperatorName("aten::repeat_interleave", "Tensor");
+    reads_back_ = op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
   }
 
   void check_tensors(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) const {
@@ -167,14 +173,17 @@ class DeviceKernel final : public c10::OperatorKernel {
   }
 
   // An op whose result's size or value the host needs waits for the stream, as .item() does.
-  bool waits_for_stream(c10::ArrayRef<c10::IValue> arguments) const {
-    bool waits = reads_back_;
-    if (indexes_) {
-      for_each_tensor(arguments[1], [&](const at::Tensor& index) {
-        waits |= index.is_cpu() || index.scalar_type() == at::kBool;
+  void wait_if_the_host_reads(c10::ArrayRef<c10::IValue> arguments) const {
+    if (repeats_) {  // it reads the sum of the repeats, unless it is given that as output_size
+      if (arguments[1].isNone()) wait_inside("aten::_local_scalar_dense", arguments[0].toTensor());
+    } else if (indexes_) {
+      for_each_tensor(arguments[1], [](const at::Tensor& index) {
+        if (index.is_cpu()) return wait_for_stream();
+        if (index.scalar_type() == at::kBool) wait_inside("aten::nonzero", index);
       });
+    } else if (reads_back_) {
+      wait_for_stream();
     }
-    return waits;
   }
 
   void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack,
@@ -211,6 +220,7 @@ class DeviceKernel final : public c10::OperatorKernel {
   std::vector<Limit> limits_;
   bool widens_ = false;
   bool reads_back_ = false;
+  bool repeats_ = false;
   bool indexes_ = false;  // the op is x[index] or x[index] = y
 };
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ...events.columns import numbers
-from ...events.units import format_time
+from ...events.units import format_share, format_time
 from ..evidence import Evidence
 from ..finding import Check, Finding
 from ..utilization import CAUSES, LEAST_LOST, idleness
@@ -19,7 +19,7 @@ def _look(events: Evidence) -> Iterator[Finding]:
             start = numbers(events.table, "start_ns")[rows]
             line, module = events.place(rows, gpu.idle.within(start, start + events.duration[rows]))
         message = (
-            f"{gpu.device} is idle for {gpu.idle.total() / gpu.window_ns:.0%} of the time, "
+            f"{gpu.device} is idle for {format_share(gpu.idle.total() / gpu.window_ns)} of the time, "
             f"and for {format_time(steady[cause])} of that the host {CAUSES[cause].doing}."
         )
         yield Finding("device_idle", message, CAUSES[cause].remedy, steady[cause], 0, line, module)
