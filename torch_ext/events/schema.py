@@ -1,5 +1,7 @@
 """The columns of the event table. docs/source/events.rst says what each holds."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -47,6 +49,11 @@ SCHEMA = pa.schema(
 _FIELDS = {field.name: field for field in SCHEMA}
 REQUIRED = ("kind", "name", "start_ns", "duration_ns")
 _ZERO_BY_DEFAULT = ("self_ns", "thread", "lane", "rank", "instant", "unfinished", "cut")
+_DEFAULT_TYPES = {name: (field.type, name in _ZERO_BY_DEFAULT) for name, field in _FIELDS.items()}
+_FIRST_ALIKE = {
+    name: next(other for other in _DEFAULT_TYPES if _DEFAULT_TYPES[other] == kind)
+    for name, kind in _DEFAULT_TYPES.items()
+}
 _NO_VALUES = pa.array([], pa.string())
 _TIME_LIMIT_NS = 2**61
 
@@ -66,12 +73,9 @@ def conform(events: object) -> pa.Table:
     if missing := [name for name in REQUIRED if name not in names]:
         raise ValueError(f"the events lack the column {', '.join(missing)}")
     given = dict(zip(names, events.columns, strict=True))
-    # Zeroed pages that are never written take no memory, so unused columns are free.
-    zeros = pa.py_buffer(np.zeros(len(events) + 1, np.int64))
-    columns = {
-        name: _conform_column(given.pop(name, None), field) or _default(field, len(events), zeros)
-        for name, field in _FIELDS.items()
-    }
+    columns = _defaults(len(events))
+    for name in [name for name in names if name in _FIELDS]:
+        columns[name] = _conform_column(given.pop(name), _FIELDS[name]) or columns[name]
     _check_values(columns)
     return pa.table(columns | given) if given else pa.Table.from_arrays([*columns.values()], schema=SCHEMA)
 
@@ -93,15 +97,44 @@ def concatenate(*tables: pa.Table) -> pa.Table:
     return conform(pa.concat_tables(map(without_defaults, tables), promote_options="default"))
 
 
-def splice(events: pa.Table, added: pa.Table, places: np.ndarray, removed: np.ndarray) -> pa.Table:
-    """Puts a few rows in before the rising ``places``, and takes a few out, with one copy of the rest."""
-    both = pa.concat_tables([without_defaults(events), added], promote_options="default").unify_dictionaries()
-    edits = [(place, False, len(events) + number) for number, place in enumerate(places.tolist())]
-    pieces, row = [], 0
-    for place, removes, new in sorted(edits + [(place, True, 0) for place in removed.tolist()]):
-        pieces += [both.slice(row, place - row), both.slice(new, int(not removes))]
+def splice(events: pa.Table, added: dict[str, Any], places: np.ndarray, removed: np.ndarray) -> pa.Table:
+    """Puts a few rows in before the rising ``places``, and takes a few out, with one copy of the rest.
+
+    ``added`` holds lists for text and arrays for numbers. Joining whole tables would be slower for a
+    sampled step, since the result would have to be checked again.
+    """
+    edits = [(place, False, number) for number, place in enumerate(places.tolist())]
+    pieces, row = [], 0  # each is 0 for old rows or 1 for added ones, its first row and its length
+    for place, removes, number in sorted(edits + [(place, True, 0) for place in removed.tolist()]):
+        pieces += [(0, row, place - row), *[(1, number, 1)] * (not removes)]
         row = place + removes
-    return conform(pa.concat_tables([*pieces, both.slice(row, len(events) - row)]))
+    pieces.append((0, row, len(events) - row))
+    columns, blank = _defaults(len(events) + len(places) - len(removed)), _defaults(len(places))
+    for name in events.column_names:
+        if name not in added and name in _FIELDS and is_default(events, name):
+            continue
+        old, values = events[name].chunk(0) if name in _FIELDS else events[name].combine_chunks(), None
+        if isinstance(old, pa.DictionaryArray):  # new values go last, so that the old codes stay valid
+            old, values, new = old.indices, *_with_values(old, added.get(name) or [None] * len(places))
+        elif name in added:
+            new = pa.array(added[name], old.type)
+        else:
+            new = blank[name] if name in blank else pa.nulls(len(places), old.type)
+        joined = pa.concat_arrays([(old, new)[which].slice(first, count) for which, first, count in pieces])
+        columns[name] = (
+            joined if values is None else pa.DictionaryArray.from_arrays(joined, values, safe=False)
+        )
+    return pa.Table.from_arrays([*columns.values()], schema=events.schema)
+
+
+def _with_values(column: pa.DictionaryArray, new: list[str | None]) -> tuple[pa.Array, pa.Array]:
+    """The column's distinct values with those of ``new``, and the codes of ``new``."""
+    values = column.dictionary
+    known = {value: code for code, value in enumerate(values.to_pylist())} if set(new) - {None} else {}
+    codes = [None if value is None else known.setdefault(value, len(known)) for value in new]
+    if len(known) > len(values):
+        values = pa.concat_arrays([values, pa.array([*known][len(values) :], values.type)])
+    return values, pa.array(codes, column.type.index_type)
 
 
 def is_default(events: pa.Table, name: str) -> bool:
@@ -116,6 +149,14 @@ def empty() -> pa.Table:
     return conform(SCHEMA.empty_table())
 
 
+def _defaults(rows: int) -> dict[str, pa.Array]:
+    """Each column as leaving it out gives it. Columns that are alike share one array."""
+    # Zeroed pages that are never written take no memory, so unused columns are free.
+    zeros = pa.py_buffer(np.zeros(rows + 1, np.int64))
+    made = {name: _default(_FIELDS[name], rows, zeros) for name in set(_FIRST_ALIKE.values())}
+    return {name: made[alike] for name, alike in _FIRST_ALIKE.items()}
+
+
 def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
     if field.name in _ZERO_BY_DEFAULT:
         return pa.Array.from_buffers(field.type, rows, [None, zeros], null_count=0)
@@ -125,11 +166,11 @@ def _default(field: pa.Field, rows: int, zeros: pa.Buffer) -> pa.Array:
     return pa.Array.from_buffers(field.type, rows, buffers, null_count=rows)
 
 
-def _conform_column(column: pa.ChunkedArray | None, field: pa.Field) -> pa.Array | None:
+def _conform_column(column: pa.ChunkedArray, field: pa.Field) -> pa.Array | None:
     """None for a column that holds nothing."""
-    if column is not None and column.null_count and field.name in REQUIRED:
+    if column.null_count and field.name in REQUIRED:
         raise ValueError(f"the column {field.name} holds nulls")
-    if column is None or column.null_count == len(column):
+    if column.null_count == len(column):
         return None
     try:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -38,8 +38,8 @@ def add_step_spans(events: pa.Table, lost_until_ns: int | None = None) -> pa.Tab
     if lost_until_ns is not None:  # the first that is left has lost its start, and others may lack events
         kept = kept[1:][begin[1:] >= lost_until_ns]
     spans = {
-        "kind": Text.repeated("step", len(kept)).to_arrow(),
-        "name": Text.of(kept, list(map(step_name, number.tolist()))).to_arrow(),
+        "kind": ["step"] * len(kept),
+        "name": list(map(step_name, number[kept].tolist())),
         "start_ns": begin[kept],
         "duration_ns": (end - begin)[kept],
         "thread": np.full(len(kept), thread[ends[0]]),
@@ -52,7 +52,7 @@ def add_step_spans(events: pa.Table, lost_until_ns: int | None = None) -> pa.Tab
         del filled["rank"]
     # Where the rows are in order already, these places keep them so, and spare nesting a sort.
     places = np.maximum.accumulate(np.searchsorted(start, begin[kept]))
-    return schema.splice(events, pa.table(spans | filled), places, removed=marks)
+    return schema.splice(events, spans | filled, places, removed=marks)
 
 
 def _counted_marks(events: pa.Table, marks: np.ndarray) -> np.ndarray:
