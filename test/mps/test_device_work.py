@@ -12,7 +12,7 @@ ORIGIN, LOGGED = 10**15, 10_000  # Metal's clock at the capture's start, and whe
 
 
 def timed(*ops, first_ticket=0):
-    """Each op is a name and its buffers' times, None for one in flight. Op n is dispatched from n to n + 1."""
+    """An op is a name and its buffers' times, None for one in flight. Op n is dispatched at time n."""
     launches, completions = np.zeros(len(ops), RECORD), []
     for number, (_, *buffers) in enumerate(ops):
         ticket = (first_ticket + 2 * number) % 2**32
