@@ -114,6 +114,17 @@ def test_a_healthy_job_stays_quiet(load, job):
     assert ("start-up" in " ".join(profile.verdict())) == (whole["window_ns"] > 10**9)
 
 
+def test_what_happens_only_in_the_start_up_is_no_limit(load):
+    def move_the_model(job):
+        if job.now < 20_000:
+            job.launch(50_000, "Memcpy HtoD", "aten::copy_", category="gpu_memcpy"), job.wait("cudaMemcpy")
+            job.launch(50_000, "ncclKernel_Broadcast"), job.wait()
+
+    profile = load(training(move_the_model))
+    assert profile.verdict()[0].startswith("The GPU is the limit") and profile.findings() == []
+    assert "110 ms of start-up, after which the GPU is busy for 99.9%" in " ".join(profile.verdict())
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_busy_time_agrees_with_holistic_trace_analysis(seed, tmp_path):
     choose, job = random.Random(seed), Job()

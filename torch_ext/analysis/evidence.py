@@ -11,7 +11,7 @@ from ..events.metadata import Metadata
 from ..events.tree import inside
 from ..events.units import format_time
 from .finding import Finding
-from .utilization import DeviceTimes, device_times
+from .utilization import DeviceTimes, Idleness, device_times, idleness
 
 REPEATS = 8  # from this many on, something happens in a loop
 
@@ -42,6 +42,10 @@ class Evidence:
             return []
         by_busy = sorted(device_times(self.table), key=lambda times: times.busy.total())
         return list({times.rank: times for times in by_busy}.values())
+
+    @cached_property
+    def idle_gpus(self) -> list[tuple[DeviceTimes, Idleness]]:
+        return [(gpu, idleness(self.table, gpu)) for gpu in self.gpus]
 
     @cached_property
     def line(self) -> Text:

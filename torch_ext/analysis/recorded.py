@@ -1,5 +1,6 @@
 """What a Profile holds: one capture or many, and the answers worked out from them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from .captures import Capture, InMemory, combined_metadata
 from .evidence import Evidence
 from .finding import Finding, by_cost
 from .findings import checks
+from .utilization import steady_times
 from .view import View
 
 
@@ -28,6 +30,7 @@ class Survey(NamedTuple):
     step_times: list[int]
     peaks: dict[str, int]
     findings: list[Finding]
+    gpus: dict[tuple[str, int], Counter[str]]  # the steady times of each rank's busiest device
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Recorded:
         size = unfinished = 0
         step_times: list[int] = []
         peaks: dict[str, int] = {}
+        gpus: dict[tuple[str, int], Counter[str]] = {}
         clues: dict[str, list[tuple[int | None, Any]]] = {kind: [] for kind in checks()}
         for capture in self.captures:
             evidence = self._evidence(capture)
@@ -78,13 +82,15 @@ class Recorded:
             size, unfinished = size + len(events), unfinished + int(numbers(events, "unfinished").sum())
             step_times += evidence.duration[evidence.steps].tolist()
             peaks |= {name: max(peak, peaks.get(name, 0)) for name, peak in memory.peaks(events).items()}
+            for gpu, idle in evidence.idle_gpus:
+                gpus.setdefault((gpu.device, gpu.rank), Counter()).update(steady_times(gpu, idle))
             rank = capture.metadata.rank if len(self.captures) > 1 else None
             for kind, check in checks().items():
                 if not check.needs_mps or evidence.on_mps.any():
                     clues[kind] += [(rank, clue) for clue in check.look(evidence)]
             del evidence, events  # before the next is read
         found = [each for kind, check in checks().items() for each in check.judge(clues[kind], self.metadata)]
-        return Survey(size, unfinished, step_times, peaks, by_cost(found))
+        return Survey(size, unfinished, step_times, peaks, by_cost(found), gpus)
 
     def _evidence(self, capture: Capture) -> Evidence:
         events = self._read(capture, placed=False)

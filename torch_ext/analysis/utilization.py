@@ -1,5 +1,6 @@
 """How busy each device is, and what the host is doing while it is not."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -65,7 +66,9 @@ class DeviceTimes(NamedTuple):
 
     device: str
     rank: int
-    window_ns: int
+    first: int
+    steady_from: int  # the end of the job's start-up, if it has one
+    last: int
     rows: np.ndarray
     busy: Intervals
     compute: Intervals
@@ -75,8 +78,17 @@ class DeviceTimes(NamedTuple):
     idle: Intervals
 
     @property
-    def exposed_communication_ns(self) -> int:
-        return self.working.total() - self.compute.total()
+    def window_ns(self) -> int:
+        return self.last - self.first
+
+    @property
+    def steady_ns(self) -> int:
+        return self.last - self.steady_from
+
+    def steady_excess(self, whole: Intervals, part: Intervals) -> int:
+        """The time after the start-up that ``whole`` covers and its ``part`` does not."""
+        edges = np.array([self.steady_from, self.last])
+        return int(whole.within(*edges) - part.within(*edges))
 
 
 def device_times(events: pa.Table) -> Iterator[DeviceTimes]:
@@ -98,7 +110,8 @@ def device_times(events: pa.Table) -> Iterator[DeviceTimes]:
             busy if chosen.all() else Intervals.of_rows(events, own[chosen])
             for chosen in (~copies[own] & ~talks[own], copies[own], talks[own], ~copies[own])
         )
-        place = device.at(example) or "device", int(rank[example]), last - first, own
+        steady_from = _end_of_start_up(events, np.flatnonzero(kind.among("step") & of_rank), first)
+        place = device.at(example) or "device", int(rank[example]), first, steady_from, last, own
         yield DeviceTimes(*place, busy, compute, copy, communication, working, busy.gaps(first, last))
 
 
@@ -107,7 +120,6 @@ class Idleness(NamedTuple):
 
     ns: dict[str, int]
     rows: dict[str, np.ndarray]
-    start_up_ns: int  # the length of the start-up, busy or idle
 
 
 def idleness(events: pa.Table, times: DeviceTimes) -> Idleness:
@@ -126,19 +138,18 @@ def idleness(events: pa.Table, times: DeviceTimes) -> Idleness:
         "long calls": is_long,
     }
     rows = {cause: np.flatnonzero(chosen) for cause, chosen in marked.items()}
-    first = int(numbers(events, "start_ns")[of_rank.argmax()])
-    spans = {"start-up": _start_up(events, np.flatnonzero(kind.among("step") & of_rank), first)}
+    spans = {"start-up": Intervals(np.array([times.first]), np.array([times.steady_from]))}
     spans |= {cause: Intervals.of_rows(events, chosen) for cause, chosen in rows.items()}
     if calls.any():
         active = Intervals.of_rows(events, np.flatnonzero(calls))
-        spans["outside ops"] = active.gaps(first, first + times.window_ns, least=_LONG_NS)
+        spans["outside ops"] = active.gaps(times.first, times.last, least=_LONG_NS)
     ns, explained = dict.fromkeys(CAUSES, 0), spans["start-up"]
     for cause, more in spans.items():
         if len(more.start):
             explained |= more
             ns[cause] = int(times.idle.within(*explained).sum()) - sum(ns.values())
     ns["launches" if calls.any() else "unknown"] = times.idle.total() - sum(ns.values())
-    return Idleness(ns, rows, spans["start-up"].total())
+    return Idleness(ns, rows)
 
 
 def _on_launching_threads(events: pa.Table) -> np.ndarray:
@@ -148,9 +159,19 @@ def _on_launching_threads(events: pa.Table) -> np.ndarray:
     return np.isin(numbers(events, "thread"), pc.unique(events["launch_thread"]).drop_null().to_numpy())
 
 
-def _start_up(events: pa.Table, steps: np.ndarray, first: int) -> Intervals:
-    """Until the end of the first step, if that is over twice as long in coming as a usual step takes."""
+def _end_of_start_up(events: pa.Table, steps: np.ndarray, first: int) -> int:
+    """The end of the first step, if reaching that takes over twice as long as a usual step."""
+    if len(steps) < 3:
+        return first
     duration = numbers(events, "duration_ns")[steps]
-    end = numbers(events, "start_ns")[steps[:1]] + duration[:1]
-    is_slow = len(steps) > 2 and end[0] - first > 2 * np.median(duration[1:])
-    return Intervals(np.full(int(is_slow), first), end[: int(is_slow)])
+    end = int(numbers(events, "start_ns")[steps[0]] + duration[0])
+    return end if end - first > 2 * np.median(duration[1:]) else first
+
+
+def steady_times(times: DeviceTimes, idle: Idleness) -> Counter[str]:
+    """After the start-up: the idle time by cause, the time in copies or collectives alone, and the whole."""
+    alone = {
+        "copying": times.steady_excess(times.busy, times.working),
+        "communicating": times.steady_excess(times.working, times.compute),
+    }
+    return Counter(idle.ns | alone | {"start-up": 0, "whole": times.steady_ns})

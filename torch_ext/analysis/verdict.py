@@ -3,7 +3,7 @@
 Each share that it gives is read from a view's own shares, so it equals the one in the table.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,9 @@ def verdict(recorded: Recorded) -> list[str]:
     """The headline comes first."""
     totals = {by: find_view(by).with_shares(table) for by, table in recorded.overview.items()}
     rows = defaultdict(list, {by: table.to_pylist() for by, table in totals.items() if by != "step"})
-    kernels = (
-        rows["device"] if rows["utilization"] and recorded.metadata.device_timing() == "measured" else []
-    )
+    kernels = rows["device"] if recorded.survey.gpus else []
     sentences = [
-        *(_on_gpu(rows) if kernels else ()),
+        *(_on_gpu(rows, recorded.survey.gpus) if kernels else ()),
         _on_steps(totals["step"]),
         _on_ranks(recorded, rows["rank"]),
         _on_ops(rows["op"], kernels),
@@ -43,46 +41,45 @@ def verdict(recorded: Recorded) -> list[str]:
     return [sentence for sentence in sentences if sentence] or ["No op ran during this profile."]
 
 
-def _on_gpu(rows: dict[str, list[Row]]) -> list[str]:
+def _on_gpu(rows: dict[str, list[Row]], gpus: dict[tuple[str, int], Counter[str]]) -> list[str]:
     """Speaks of the busiest device of the median rank."""
-    by_busy = sorted(rows["utilization"], key=lambda row: row["busy_ns"])
-    busiest = sorted({row["rank"]: row for row in by_busy}.values(), key=lambda row: row["busy_share"])
-    gpu = busiest[len(busiest) // 2]
+    busiest = [row for row in rows["utilization"] if (row["device"], row["rank"]) in gpus]
+    gpu = sorted(busiest, key=lambda row: row["busy_share"])[len(busiest) // 2]
     name = gpu["device"] + f" of rank {gpu['rank']}" * (len(busiest) > 1)
-    own = (row for row in rows["idle"] if (row["device"], row["rank"]) == (gpu["device"], gpu["rank"]))
-    idle = defaultdict(int, {row["cause"]: row["idle_ns"] for row in own})
-    start_up = idle.pop("start-up", 0)
-    sentences = _on_limit(gpu, name, idle, gpu["window_ns"] - start_up)
+    steady = gpus[gpu["device"], gpu["rank"]]
+    sentences = _on_limit(gpu, name, steady)
     if len(busiest) == 1 and sentences[0].startswith("The GPU"):
         sentences += _on_waiting(rows["op"], gpu["window_ns"])
-    if (share := start_up / max(gpu["window_ns"], 1)) > 0.05:
+    if start_up := gpu["window_ns"] - steady["whole"]:
+        working = 1 - sum(steady[cause] for cause in CAUSES) / max(steady["whole"], 1)
         sentences.append(
-            f"That leaves aside the start-up, in which it is idle for {format_share(share)} of the time."
+            f"That limit is judged without the {format_time(start_up)} of start-up, after which the GPU is "
+            f"busy for {format_share(working)} of the time."
         )
     return sentences
 
 
-def _on_limit(gpu: Row, name: str, idle: dict[str, int], steady_ns: int) -> list[str]:
+def _on_limit(gpu: Row, name: str, steady: Counter[str]) -> list[str]:
     """The time in which the GPU computes nothing is lost. The largest part of that names the limit."""
-    window, exposed = f"of the {format_time(gpu['window_ns'])}", gpu["exposed_communication_ns"]
-    copying = gpu["busy_ns"] - gpu["compute_ns"] - exposed
-    lost = {**idle, "communication": idle["communication"] + exposed, "copy": idle["copy"] + copying}
-    cause = max(lost, key=lost.__getitem__)
-    if sum(lost.values()) <= LEAST_LOST * steady_ns:
+    window = f"of the {format_time(gpu['window_ns'])}"
+    lost = Counter({cause: steady[cause] for cause in CAUSES})
+    lost.update(communication=steady["communicating"], copy=steady["copying"])
+    ((cause, _),) = lost.most_common(1)
+    if lost.total() <= LEAST_LOST * steady["whole"]:
         return [f"The GPU is the limit: {name} is busy for {format_share(gpu['busy_share'])} {window}."]
-    if cause == "communication" and exposed >= idle[cause]:
-        share = gpu["exposed_communication_share"]
-        return [f"Communication is the limit: {name} does nothing else for {format_share(share)} {window}."]
-    if cause == "copy" and copying >= idle[cause]:
-        return [f"Copying is the limit: {name} does nothing else for {format_time(copying)} {window}."]
+    if cause == "communication" and steady["communicating"] >= steady[cause]:
+        share = format_share(gpu["exposed_communication_share"])
+        return [f"Communication is the limit: {name} does nothing else for {share} {window}."]
+    if cause == "copy" and steady["copying"] >= steady[cause]:
+        return [
+            f"Copying is the limit: {name} does nothing else for {format_time(steady['copying'])} {window}."
+        ]
     headline, doing, _ = CAUSES[cause]
     opening = f"{headline}: the GPU ({name}) is idle for {format_share(gpu['idle_share'])} {window}."
-    if idle[cause] > 0.95 * gpu["idle_ns"]:
+    if steady[cause] > 0.95 * gpu["idle_ns"]:
         return [opening, f"Meanwhile the host {doing}."]
-    return [
-        opening,
-        f"It is idle for {format_share(idle[cause] / gpu['window_ns'])} of the time while the host {doing}.",
-    ]
+    share = format_share(steady[cause] / gpu["window_ns"])
+    return [opening, f"It is idle for {share} of the time while the host {doing}."]
 
 
 def _on_waiting(ops: list[Row], window_ns: int) -> list[str]:

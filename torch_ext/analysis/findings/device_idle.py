@@ -4,20 +4,20 @@ from ...events.columns import numbers
 from ...events.units import format_share, format_time
 from ..evidence import Evidence
 from ..finding import Check, Finding
-from ..utilization import CAUSES, LEAST_LOST, idleness
+from ..utilization import CAUSES, LEAST_LOST
 
 
 def _look(events: Evidence) -> Iterator[Finding]:
-    for gpu in events.gpus:
-        idle = idleness(events.table, gpu)
+    for gpu, idle in events.idle_gpus:
         steady = {cause: ns for cause, ns in idle.ns.items() if cause != "start-up"}
-        if sum(steady.values()) <= LEAST_LOST * (gpu.window_ns - idle.start_up_ns):
+        if sum(steady.values()) <= LEAST_LOST * gpu.steady_ns:
             continue
         cause = max(steady, key=steady.__getitem__)
         line = module = None
         if (rows := idle.rows.get(cause)) is not None:
             start = numbers(events.table, "start_ns")[rows]
-            line, module = events.place(rows, gpu.idle.within(start, start + events.duration[rows]))
+            waited = gpu.idle.within(start, start + events.duration[rows]) * (start >= gpu.steady_from)
+            line, module = events.place(rows, waited)
         message = (
             f"{gpu.device} is idle for {format_share(gpu.idle.total() / gpu.window_ns)} of the time, "
             f"and for {format_time(steady[cause])} of that the host {CAUSES[cause].doing}."

@@ -11,16 +11,18 @@ _LEAST_SHARE = 0.1
 
 def _look(events: Evidence) -> Iterator[Finding]:
     for gpu in events.gpus:
-        if (cost := gpu.exposed_communication_ns) <= _LEAST_SHARE * gpu.window_ns:
+        if (cost := gpu.steady_excess(gpu.working, gpu.compute)) <= _LEAST_SHARE * gpu.steady_ns:
             continue
         rows = gpu.rows[collectives(events.table)[2][gpu.rows]]
         start, duration = numbers(events.table, "start_ns")[rows], events.duration[rows]
         exposed = duration - gpu.compute.within(start, start + duration)
+        exposed *= start >= gpu.steady_from
         worst = shortened(str(events.name.at(rows[exposed.argmax()])).partition("(")[0], 80)
+        after = " after the start-up" * (gpu.steady_from > gpu.first)
         yield Finding(
             "exposed_communication",
             f"{gpu.device} communicates with no compute beside it for {format_time(cost)}, which is "
-            f"{cost / gpu.window_ns:.0%} of the time. The longest such kernel is {worst}.",
+            f"{cost / gpu.steady_ns:.0%} of the time{after}. The longest such kernel is {worst}.",
             "That includes waiting for late ranks. Balance the ranks, overlap it with compute, or send less.",
             cost,
             0,

@@ -13,7 +13,8 @@ def _by_device(events: pa.Table) -> pa.Table:
     rows = []
     for times in device_times(events):
         parts = times.busy, times.idle, times.compute, times.copy, times.communication
-        figures = times.window_ns, *(part.total() for part in parts), times.exposed_communication_ns
+        exposed = times.working.total() - times.compute.total()
+        figures = times.window_ns, *(part.total() for part in parts), exposed
         rows.append(dict(zip(_COLUMNS.names, (times.device, times.rank, *figures), strict=True)))
     return pa.Table.from_pylist(rows, _COLUMNS)
 
