@@ -30,7 +30,8 @@ def raise_if_the_jobs(error: BaseException) -> None:
         if traceback is not None and _is_argument_of(traceback.tb_frame, frame):
             raise error  # Python gives a signal handler the frame that it interrupts
         # Another thread can send only a class, so its error has no message and no raise statement.
-        is_raised = frame.f_code.co_code[offset] == opcode.opmap["RAISE_VARARGS"]
+        # It is a slice because a frame that Cython makes up has no code.
+        is_raised = opcode.opmap["RAISE_VARARGS"] in frame.f_code.co_code[offset : offset + 1]
         if traceback is None and not (error.args or is_raised or isinstance(error, StopIteration)):
             raise error
 

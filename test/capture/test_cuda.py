@@ -9,11 +9,10 @@ import torch
 from support import rows, totals, trainer
 
 import torch_ext
-from torch_ext._torch.kineto import Kineto
-from torch_ext.capture import cuda
+from torch_ext._torch import kineto
 
 
-class StandIn(Kineto):
+class StandIn(kineto.Kineto):
     thread_offset = 0
     lost_kernels = 0
 
@@ -44,8 +43,8 @@ class StandIn(Kineto):
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
-    monkeypatch.setattr(cuda, "cuda_is_present", lambda: True)
-    monkeypatch.setattr(cuda, "Kineto", StandIn)
+    monkeypatch.setattr(kineto, "cuda_is_present", lambda: True)
+    monkeypatch.setattr(kineto, "Kineto", StandIn)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
 
 
@@ -118,3 +117,12 @@ def test_a_cuda_job_without_it_is_told_that_its_times_are_launch_times():
         large_products()()
     (note,) = prof.metadata["notes"]
     assert "launch times" in note and "device_time=True" in note and not rows(prof, kind="device")
+
+
+def test_with_no_gpu_a_note_says_that_there_are_no_device_times(monkeypatch):
+    monkeypatch.setattr(kineto, "cuda_is_present", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    with torch_ext.profile(device_time=True) as prof:
+        torch.ones(1)
+    (note,) = prof.metadata["notes"]
+    assert ("there is no mps or CUDA device" in note) != torch.mps.is_available()

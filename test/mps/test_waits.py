@@ -78,3 +78,19 @@ def test_dispatch_times_give_no_utilization():
         torch.ones(4, device="mps").sin()
     assert len(prof.totals("utilization")) == 0 and "device_time=True" in prof.table("utilization")
     assert not any("GPU" in sentence for sentence in prof.verdict())
+
+
+def test_compiled_code_that_waits_gives_the_same_result_and_is_not_compiled_again():
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def work(x):
+        y = x.sin()
+        torch.mps.synchronize()
+        return y.cos()
+
+    x = torch.ones(4, device="mps")
+    expected, count = work(x), len(graphs)
+    with torch_ext.profile() as prof:
+        assert work(x).equal(expected)
+    assert len(graphs) == count and len(rows(prof, name="mps::synchronize")) == 1

@@ -7,7 +7,7 @@ import tempfile
 import pyarrow as pa
 import torch
 
-from .._torch.kineto import Kineto, cuda_is_present
+from .._torch import kineto
 from .._torch.patching import Undo, attempt
 from ..events.metadata import Metadata
 from ..passes.joining import join_kernels
@@ -17,8 +17,8 @@ _LOSS = "CUDA's kernels are not recorded"
 
 class CudaActivity:
     def __init__(self, undo: Undo, problems: list[str], is_asked_for: bool) -> None:
-        is_wanted = is_asked_for and cuda_is_present()
-        self._kineto = attempt(_LOSS, problems, Kineto, undo, "cuda") if is_wanted else None
+        is_wanted = is_asked_for and kineto.cuda_is_present()
+        self._kineto = attempt(_LOSS, problems, kineto.Kineto, undo, "cuda") if is_wanted else None
 
     def add_to(self, rows: pa.Table, metadata: Metadata) -> pa.Table:
         if self._kineto is not None and self._kineto.has_stopped:

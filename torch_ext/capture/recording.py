@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from .. import _native
 from .._guest import raise_if_the_jobs, warn_user
+from .._torch import kineto
 from .._torch.patching import Undo, attempt, lasting_problems, require
 from ..events.metadata import Metadata
 from ..formats import spool
@@ -112,6 +113,8 @@ class Recording:
             show_waits(undo, problems)
         if options.with_ops and options.with_device:
             self._cuda = CudaActivity(undo, problems, options.device_time)
+        if options.device_time and not (on_device or kineto.cuda_is_present()):
+            problems.append("device_time=True recorded nothing, since there is no mps or CUDA device.")
         if options.with_workers:
             loss = "DataLoader workers are not recorded"
             self._workers = attempt(loss, problems, Workers, recorder, undo, options, Recording)

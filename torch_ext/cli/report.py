@@ -60,7 +60,7 @@ def show(
         *body, last = text.render_totals(table, by, limit).split("\n")
         section = find_view(by).section
         title = styled(section.title if section else f"By {by}", "bold", stream)
-        lines += ["", title, *body, as_flags(last) if last.startswith("... and") else last]
+        lines += ["", title, *body, as_flags(last) if last.startswith(("... and", "No events to")) else last]
     if advice := text.render_advice(recorded).strip("\n"):
         lines += ["", as_flags(advice)]
     lines += [""] * bool(saved) + [saved_line(what, path) for what, path in saved.items()]

@@ -12,7 +12,9 @@ from typing import TextIO
 OK, FAILED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 0, 1, 2, 130, 141
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_KEYWORD = re.compile(r"\b(record_shapes|profile_memory|with_stack|with_flops)=True|\b(by|sort_by)='([^']*)'")
+_KEYWORD = re.compile(
+    r"\b(record_shapes|profile_memory|with_stack|with_flops|device_time)=True|\b(by|sort_by)='([^']*)'"
+)
 _STYLES = {"bold": 1, "red": 31, "green": 32}
 
 
