@@ -131,8 +131,8 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("device_time_has_failed", device_time_has_failed);
   module.def("use_queue_calls",
              [](const py::capsule& calls) { queue_calls = calls.get_pointer<QueueCalls>(); });
-  module.def("watch_modules", [](py::type base, py::function call, py::dict known, py::function resolve) {
-    if (!install_module_probe(as_type(base), call.ptr(), known.ptr(), resolve.ptr()))
+  module.def("watch_modules", [](py::type base, py::tuple calls, py::dict known, py::function resolve) {
+    if (!install_module_probe(as_type(base), calls.ptr(), known.ptr(), resolve.ptr()))
       throw py::error_already_set();
   });
   module.def("watch_module_class", [](const py::type& type) {

@@ -161,12 +161,15 @@ bool watch_module_classes(PyTypeObject* type) {
   return succeeded;
 }
 
-bool install_module_probe(PyTypeObject* base, PyObject* call, PyObject* known_modules, PyObject* resolver) {
-  if (!python_entry && PyFunction_Check(call)) python_entry = PyVectorcall_Function(call);
+bool install_module_probe(PyTypeObject* base, PyObject* calls, PyObject* known_modules, PyObject* resolver) {
   module_class = base;
   Py_XSETREF(resolve, Py_NewRef(resolver));
   Py_XSETREF(known, Py_NewRef(known_modules));
-  watch(call);
+  for (Py_ssize_t place = 0; place < PyTuple_GET_SIZE(calls); ++place) {
+    PyObject* call = PyTuple_GET_ITEM(calls, place);
+    if (!python_entry && PyFunction_Check(call)) python_entry = PyVectorcall_Function(call);
+    watch(call);
+  }
   return watch_module_classes(base);
 }
 

@@ -7,9 +7,9 @@
 namespace torch_ext {
 
 // modules.cpp. `known` maps id(module) to its path, whether it is TorchScript, and a weak reference to it.
-// `resolve(module)` is called for a module that is not in it. `call` is the base class's own __call__.
-// These two return false with an exception set.
-bool install_module_probe(PyTypeObject* base, PyObject* call, PyObject* known, PyObject* resolve);
+// `resolve(module)` is called for a module that is not in it. `calls` is a tuple of the base class's own
+// functions that a call passes through. These two return false with an exception set.
+bool install_module_probe(PyTypeObject* base, PyObject* calls, PyObject* known, PyObject* resolve);
 bool watch_module_classes(PyTypeObject* type);  // and its subclasses
 void remove_module_probe();
 // Looks at an exception on its way out, for an mps op that ran out of memory.

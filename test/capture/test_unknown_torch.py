@@ -27,7 +27,7 @@ BREAKS = {
     "no call function": ("Modules are not", lambda m: m.delattr(nn.Module, "_wrapped_call_impl")),
     "a call written in C": (
         "Modules are not",
-        lambda m: m.setattr(nn.Module, "__call__", property(lambda self: self._call_impl)),
+        lambda m: m.setattr(nn.Module, "__call__", property(lambda self: self.forward)),
     ),
     "no self in frames": ("Modules are not", lambda m: m.setattr(_native.load("recorder"), "self_of", id)),
     "other frames": (

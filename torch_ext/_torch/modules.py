@@ -15,11 +15,17 @@ from .patching import Undo, require
 _is_verified = False
 
 
+def _call_functions() -> tuple[Callable[..., Any], ...]:
+    # Module.__call__ itself is another function while torch.fx traces.
+    outer = Module._wrapped_call_impl
+    # Python 3.11 alone runs `module.__call__(x)` without the function's entry point. The next one is seen.
+    return (outer, Module._call_impl) if sys.version_info[:2] == (3, 11) else (outer,)
+
+
 def watch_calls(recorder: Any, undo: Undo, known: dict[int, Any], resolve: Callable[[Module], Any]) -> None:
     """Records each call of a module. ``resolve`` gives the entry of one whose id is not in ``known``."""
     undo.callback(recorder.unwatch_modules)
-    # Module.__call__ itself is another function while torch.fx traces.
-    recorder.watch_modules(Module, Module._wrapped_call_impl, known, resolve)
+    recorder.watch_modules(Module, _call_functions(), known, resolve)
     if "__init_subclass__" not in vars(Module):  # classes are often imported in the middle of a capture
 
         def watch_subclass(cls: type[Module], /, **options: Any) -> None:
@@ -74,7 +80,7 @@ def verify(recorder: Any, undo: Undo) -> None:
 
     never_compiled(resolve)
     undo.callback(recorder.unwatch_modules)
-    recorder.watch_modules(Module, Module._wrapped_call_impl, {}, resolve)
+    recorder.watch_modules(Module, _call_functions(), {}, resolve)
     try:
         with ignoring(_CallSeenError):
             parent()  # it has no forward, so this fails in another way if the call is not seen
