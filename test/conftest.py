@@ -52,6 +52,13 @@ def pytest_runtest_setup(item):
         pytest.skip("Metal works here, so the emulator stays off")
 
 
+@pytest.fixture(autouse=True)
+def forget_compilations():
+    """torch.compile remembers shapes, and would compile a later test's model with dynamic ones."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
 @pytest.fixture
 def fake_clock():
     """Each reading of the recorder's clock is one microsecond after the last."""

@@ -197,7 +197,6 @@ def test_a_subclass_runs_under_the_compiler_with_no_break_or_recompilation(base)
         with Doubling("inner", size=1) as span, base(name="plain"):
             return x * span.factor
 
-    torch.compiler.reset()
     counter = CompileCounter()
     compiled = torch.compile(lambda x: function(x), backend=counter, fullgraph=True)
     assert compiled(torch.ones(1)).item() == 2
@@ -214,7 +213,6 @@ def test_a_graph_break_inside_a_subclass_leaves_no_span_open():
             torch._dynamo.graph_break()
             return x + 1
 
-    torch.compiler.reset()
     compiled = torch.compile(function, backend="eager")
     with torch_ext.profile() as prof:
         assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2]

@@ -20,11 +20,6 @@ class Annotated(Net):
         return x.cos()
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize("compiled_during_capture", [False, True])
 def test_no_graph_break_recompilation_or_warning(compiled_during_capture):
     counter, model = CompileCounter(), Annotated()

@@ -62,11 +62,12 @@ def notes(prof):
     return " ".join(prof.metadata["notes"])
 
 
-def test_with_no_mps_device_the_option_does_nothing():
+def test_with_no_device_the_option_only_leaves_a_note():
     with torch_ext.profile(device_time=True) as prof:
         torch.ones(2).neg()
     assert rows(prof, name="aten::neg") and not rows(prof, kind="device")
-    assert "device_time" not in prof.metadata["extra"] and not notes(prof)
+    assert "device_time" not in prof.metadata["extra"]
+    assert notes(prof) == "device_time=True recorded nothing, since there is no mps or CUDA device."
 
 
 @pytest.mark.emulator
