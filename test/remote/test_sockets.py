@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 
 import pytest
@@ -123,3 +124,16 @@ def test_a_job_that_closes_our_sockets_keeps_what_it_opens_in_their_place(tmp_pa
     done = run_script(tmp_path, source, PYTHONUNBUFFERED=1)
     assert done.stdout.splitlines() == ["False", "{1}", "{b'mine'}", "{1}"]
     assert "The job has closed the profiler server's socket" in done.stderr
+
+
+def test_a_socket_that_another_thread_closes_just_after_its_check_fails_as_a_closed_one(monkeypatch):
+    listening, samestat = sockets.listen("127.0.0.1", 0), os.path.samestat
+
+    def check_then_close(*files):
+        monkeypatch.undo()
+        listening.close()
+        return samestat(*files)
+
+    monkeypatch.setattr(os.path, "samestat", check_then_close)
+    with pytest.raises(OSError, match="was closed"):
+        listening.accept(60)

@@ -46,7 +46,9 @@ class Socket:
     def wait(self, event: int, timeout_s: float) -> socket.socket:
         """Python's own time-outs would use the descriptor after their wait, with no check."""
         poll = select.poll()
-        poll.register(self.checked(), event)
+        if (descriptor := self.checked().fileno()) < 0:  # another thread has closed it since the check
+            raise OSError(errno.EBADF, "the socket was closed")
+        poll.register(descriptor, event)
         if not poll.poll(timeout_s * 1000):
             raise TimeoutError(f"no answer in {timeout_s:.0f} s")
         self.last_used = time.monotonic()
