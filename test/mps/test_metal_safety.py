@@ -1,6 +1,7 @@
 """What could harm a Mac: torch's tracer, GPU errors, Metal's serial queue, its clock, its limits."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 import threading
@@ -195,6 +196,7 @@ def test_a_buffer_larger_than_the_device_can_make_counts_as_out_of_memory():
 def tree(step_ns, tick_ns, device):
     step, _ = trainer(device)
     step()
+    gc.collect()  # an earlier test's tensor that is freed during the capture would add a row
     _native.load("recorder").use_fake_clock(step_ns, tick_ns)
     try:
         with profiler.profile("interval,event", profile_memory=True) as prof:
