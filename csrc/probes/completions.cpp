@@ -28,7 +28,7 @@ bool log_if_completed(void* buffer, uint32_t ticket) {
   const QueueCalls& calls = *queue_calls;
   const std::optional<GpuTimes> times = calls.times_of(buffer);
   if (!times) return false;
-  if (Writer writer; writer) {
+  if (Writer writer; writer && logs_device_work) {
     writer.log().instant(std::bit_cast<Record>(Completion{.ticks = writer.log().now(),
                                                           .now_ns = calls.now_ns(),
                                                           .start_ns = std::llround(times->start * 1e9),

@@ -10,6 +10,10 @@ namespace torch_ext {
 // The system's, or the emulator's. Null where there is neither.
 extern std::atomic<const QueueCalls*> queue_calls;
 
+// Whether the capture takes launches and completions. Work can outlast its own capture, and the next one
+// may have no device_time. Set it between captures, and read it inside a Writer.
+inline std::atomic<bool> logs_device_work{false};
+
 // Call these two on the buffer's serial queue, before it is committed.
 //
 // Has the first buffer of an op logged when it completes. Gives the ticket that it is logged under.

@@ -86,6 +86,7 @@ void commit_buffer(DeviceWork& work) {
 
 void reset_device_time(bool is_on) {
   if (is_on) ops_without_work();  // so that the first op does not pay for it
+  logs_device_work = is_on;
   streams_with_other_work = UINT64_MAX;
   ops_untimed = 0;
   has_failed = false;
@@ -105,7 +106,7 @@ void end_device_work(DeviceWork work, Token op) {
     return;
   }
   Writer writer;
-  const Record* span = writer ? writer.log().top() : nullptr;
+  const Record* span = writer && logs_device_work ? writer.log().top() : nullptr;
   if (!span || span->end != op) return;  // the op itself is not in this capture
   writer.log().instant({.start = writer.log().now(),
                         .end = span->start,

@@ -220,6 +220,36 @@ def test_work_that_never_completes_holds_up_no_stop_and_has_no_length(fails, gpu
 
 
 @pytest.mark.emulator
+@pytest.mark.parametrize("device_time", [False, True])
+def test_work_that_completes_after_its_capture_is_left_out_of_the_next(device_time, gpu, x):
+    gpu.takes("cos", 200 * MS)
+    gpu.native.hold_handlers(True)
+    with torch_ext.profile(device_time=True):
+        x.cos()
+    with torch_ext.profile(device_time=device_time) as prof:
+        gpu.await_handlers()
+        x.neg()
+        torch.mps.synchronize()
+    assert values(prof, "name", kind="op") == ["aten::neg"]
+    assert values(prof, "name", kind="device") == ["aten::neg"] * device_time
+
+
+@pytest.mark.emulator
+def test_an_op_that_waits_across_a_restart_leaves_no_device_row_in_a_capture_without_the_option(gpu, x):
+    gpu.takes("cos", 500 * MS)
+    thread = threading.Thread(target=x.neg)
+    with torch_ext.profile(device_time=True):
+        x.cos()
+    with profiler.profile(wait_until_completed=True, device_time=True):
+        thread.start()
+        time.sleep(0.1)  # its op now waits for the earlier one
+    with torch_ext.profile() as prof:
+        thread.join()
+        torch.ones(2)
+    assert rows(prof, name="aten::ones") and not rows(prof, kind="device")
+
+
+@pytest.mark.emulator
 def test_a_snapshot_has_what_has_completed_and_takes_nothing_from_the_capture(gpu, x):
     gpu.takes("cos", HOUR)
     gpu.native.hold_handlers(True)

@@ -179,6 +179,7 @@ void the_emulator_aborts_where_metal_does() {
 
 int test_command_buffers() {
   queue_calls = &kQueueCalls;
+  logs_device_work = true;
   const auto tests = {the_emulator_aborts_where_metal_does, a_stop_finds_every_completed_buffer_once,
                       handlers_come_on_other_threads_and_out_of_order,
                       a_stop_leaves_running_and_failed_buffers_out, stops_race_with_ops_and_handlers};
