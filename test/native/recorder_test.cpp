@@ -15,6 +15,12 @@
 
 using namespace torch_ext;
 
+// UndefinedBehaviorSanitizer opens pipes to probe memory. ThreadSanitizer would report two threads that
+// get the same descriptor that way as a race, though none of our code takes part.
+extern "C" const char* __tsan_default_suppressions() {
+  return "called_from_lib:libubsan.so";
+}
+
 // Takes the place of the system's call, so that a test can have a small disk. A spool's own bytes count.
 static std::atomic<uint64_t> disk_bytes{uint64_t{1} << 40};
 extern "C" int fstatvfs(int descriptor, struct statvfs* disk) noexcept(noexcept(::statvfs("", disk))) {
