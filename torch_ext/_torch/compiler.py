@@ -10,23 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from .patching import Undo, attempt, lasting_problems, require
+from .patching import Undo, hide_from_compiler, require
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: Function) -> Function:
     """Like ``torch.compiler.disable``, without importing the compiler."""
-    loss = "The profiler's own code is not hidden from torch.compile, which may compile more than usual"
-    attempt(loss, lasting_problems, _skip_code, function.__code__)
+    hide_from_compiler(function.__code__, with_callees=True)
     return function
-
-
-def _skip_code(code: CodeType) -> None:
-    """Makes the compiler pass over this code, and over all that it calls."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def can_be_hooked() -> bool:

@@ -1,6 +1,5 @@
 """What we use of the DataLoader's insides, to record its workers."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +17,26 @@ def wrap_fetches(undo: Undo, wrap: Callable[[Fetch], Fetch]) -> None:
     start = inspect.unwrap(data.dataloader._MultiProcessingDataLoaderIter.__init__).__code__
     require("_worker_loop" in start.co_names and data._utils.worker._worker_loop, "workers run _worker_loop")
     require(data._DatasetKind.create_fetcher and data._utils.fetch._BaseDatasetFetcher.fetch, "workers fetch")
-    undo.patch(data._utils.worker, "_worker_loop", functools.partial(_run_worker, wrap))
+    undo.replace(data._utils.worker, "_worker_loop", _WorkerLoop(wrap, data._utils.worker._worker_loop))
 
 
-def _run_worker(wrap: Callable[[Fetch], Fetch], *args: Any, **options: Any) -> None:
-    data: Any = torch.utils.data
-    create_fetcher = data._DatasetKind.create_fetcher
+class _WorkerLoop:
+    """An ordinary patch would not do: a forked worker undoes it, and a spawned one never gets it."""
 
-    def create_wrapped_fetcher(*args: Any, **options: Any) -> Any:
-        fetcher = create_fetcher(*args, **options)
-        fetcher.fetch = wrap(fetcher.fetch)
-        return fetcher
+    def __init__(self, wrap: Callable[[Fetch], Fetch], loop: Callable[..., None] | None = None) -> None:
+        self._wrap, self._loop = wrap, loop
 
-    data._DatasetKind.create_fetcher = staticmethod(create_wrapped_fetcher)
-    # This is torch's own again: a forked child ends the capture that it inherits, and a spawned one has none.
-    data._utils.worker._worker_loop(*args, **options)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkerLoop, (self._wrap,)  # pickle cannot name the loop, whose name we have taken
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        data: Any = torch.utils.data
+        create_fetcher = data._DatasetKind.create_fetcher
+
+        def create_wrapped_fetcher(*args: Any, **options: Any) -> Any:
+            fetcher = create_fetcher(*args, **options)
+            fetcher.fetch = self._wrap(fetcher.fetch)
+            return fetcher
+
+        data._DatasetKind.create_fetcher = staticmethod(create_wrapped_fetcher)
+        (self._loop or data._utils.worker._worker_loop)(*args, **options)

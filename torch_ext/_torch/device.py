@@ -1,7 +1,6 @@
 """What we use of torch's insides to find the mps device, and to see the job wait for it."""
 
 import ctypes
-import functools
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +35,7 @@ def waiting_calls() -> dict[str, list[tuple[object, str]]]:
     }
 
 
-def patch_call(undo: Undo, owner: object, name: str, replacement: object) -> None:
+def patch_call(undo: Undo, owner: object, name: str, replacement: Callable[..., Any]) -> None:
     """Also serves torch.Event, which is written in C and refuses ``setattr``."""
     if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
         return undo.patch(owner, name, replacement)
@@ -45,18 +44,16 @@ def patch_call(undo: Undo, owner: object, name: str, replacement: object) -> Non
         type(members) is dict and members[name] is getattr(owner, name), "a class's members can be reached"
     )
 
-    def assign(value: object) -> None:
+    def assign(owner: object, name: str, value: object) -> None:
         members[name] = value
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))  # Python caches what a class's names mean
 
-    undo.callback(assign, members[name])
-    assign(replacement)
+    undo.patch(owner, name, replacement, assign)
 
 
 def follow_synchronize(undo: Undo, owner: object, name: str, then: Callable[[], None]) -> None:
     synchronize = getattr(owner, name)
 
-    @functools.wraps(synchronize)
     def call(*args: Any, **options: Any) -> Any:
         result = synchronize(*args, **options)
         then()

@@ -120,8 +120,11 @@ def watch_optimizers(undo: Undo, after_step: Callable[[Optimizer], None]) -> Non
     """
     require("_optimizer_step_code" in vars(Optimizer), "optimizers tell profilers of their steps")
 
+    original = Optimizer._optimizer_step_code
+
     @never_compiled
     def step_code(self: Optimizer) -> None:
+        original(self)
         if not torch.compiler.is_dynamo_compiling():
             after_step(self)
 

@@ -32,7 +32,7 @@ def watch_calls(recorder: Any, undo: Undo, known: dict[int, Any], resolve: Calla
             recorder.watch_module_class(cls)
             super(Module, cls).__init_subclass__(**options)
 
-        undo.patch(Module, "__init_subclass__", classmethod(watch_subclass))
+        undo.replace(Module, "__init_subclass__", classmethod(watch_subclass))
 
 
 def children(module: Module) -> list[tuple[str, Any]]:

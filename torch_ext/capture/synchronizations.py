@@ -22,7 +22,6 @@ def _show(undo: Undo, owner: object, name: str, span_name: str) -> None:
 
 @functools.lru_cache(32)  # a sampled step starts a capture, so that must be cheap
 def _in_span(span_name: str, wait: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(wait)
     @never_compiled
     def call(*args: Any, **options: Any) -> Any:
         with RuntimeSpan(span_name):
