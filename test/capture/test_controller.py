@@ -210,3 +210,24 @@ def test_looking_ahead_in_torchs_schedule_changes_nothing(settings):
 
     schedule = torch.profiler.schedule(warmup=1, **settings)
     assert stretches(schedule) == stretches(lambda step: schedule(step)) and stretches(schedule)[0]
+
+
+@pytest.mark.parametrize(
+    ("order", "steps"),
+    [
+        ("aabbbbbb", 8),  # a warm-up, or a frozen first stage
+        ("aaabbbccc", 9),
+        ("abababab", 4),  # a GAN
+        ("ababbbbb", 6),  # one of the two is retired
+        ("ababcdcdcd", 5),
+        ("********", 8),  # a new optimizer for each step
+    ],
+)
+def test_a_schedule_goes_on_when_an_optimizer_is_retired(order, steps):
+    weights = torch.ones(2, requires_grad=True)
+    kept = {name: torch.optim.SGD([weights]) for name in "abcd"}
+    with torch_ext.profile(schedule=lambda _: torch.profiler.ProfilerAction.NONE) as prof:
+        for name in order:
+            weights.sum().backward()
+            (kept.get(name) or torch.optim.SGD([weights])).step()
+    assert prof.step_num == steps

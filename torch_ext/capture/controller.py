@@ -26,6 +26,7 @@ from ..result import Profile
 from .compilation import never_compiled
 from .options import Options
 from .recording import BusyError, Recording, is_busy
+from .step_counter import StepCounter
 
 _RECORDS = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 _MOST_STEPS_AHEAD = 1000
@@ -60,7 +61,7 @@ class Controller:
         self._action: ProfilerAction | None = None
         self.undo = contextlib.ExitStack()  # is closed at the stop
         self._follows_optimizer = False
-        self._optimizer: int | None = None  # the id of the first that stepped
+        self._optimizer_steps = StepCounter()
         self._idle_steps = range(0)  # to come, in which nothing is recorded
 
     @property
@@ -79,7 +80,7 @@ class Controller:
             if self.is_running or not make_way():
                 raise BusyError("Only one profile may be run at a time.")
             action = self._action_in(0)
-            self.step_num, self._stretches, self._optimizer = 0, 0, None
+            self.step_num, self._stretches, self._optimizer_steps = 0, 0, StepCounter()
             try:
                 self._started_in, self._action = os.getpid(), action
                 self.undo.enter_context(self.surroundings())
@@ -159,8 +160,7 @@ class Controller:
         ):
             return
         with self._lock:
-            self._optimizer = self._optimizer or id(optimizer)
-            if self._follows_optimizer and self._optimizer == id(optimizer):
+            if self._follows_optimizer and self._optimizer_steps.ends_step(optimizer):
                 self._advance(self._action_in(self.step_num + 1), extra=[_finish_optimizer_step])
 
     def _count_again(self) -> None:
