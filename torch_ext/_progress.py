@@ -12,7 +12,9 @@ _shown: list[Advance] = []
 
 
 def is_live(stream: TextIO | None) -> bool:
-    return stream is not None and not stream.closed and stream.isatty() and os.environ.get("TERM") != "dumb"
+    """Whether it is a terminal. A job may put any object that can write in a stream's place."""
+    is_terminal = not getattr(stream, "closed", True) and getattr(stream, "isatty", bool)()
+    return is_terminal and os.environ.get("TERM") != "dumb"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from typing import Any, TextIO
 from .._guest import ignoring, raise_if_the_jobs
 from .destinations import Destinations
 from .emulation import Emulation
+from .fork_warning import threads_cause_no_fork_warning
+from .imports import OwnImports
 from .script import AfterTorch, Script, print_uncaught
 from .signals import EndingSignals
 from .terminal import BAD_INPUT, FAILED, OK, complain, describe, plain_warnings, say, say_json
@@ -36,14 +38,17 @@ def execute(arguments: argparse.Namespace) -> int:
                 "--estimate has no times or spool, and needs every op from the first step on"
             )
         arguments.no_spool = arguments.with_stack = True
+    imports = OwnImports()
     try:
         script = Script(words, is_module)
-        paths = Destinations(arguments, script.name, [] if is_module else words[:1])
-        emulation = Emulation(arguments)
+        with imports.active():
+            paths = Destinations(arguments, script.name, [] if is_module else words[:1])
+            emulation = Emulation(arguments)
     except (OSError, ValueError) as error:
         complain(describe(error))
         return BAD_INPUT
-    run = _Run(arguments, paths, emulation)
+    imports.make_way()
+    run = _Run(arguments, paths, emulation, imports)
     try:
         run.waiting.begin()
         script.run()
@@ -52,8 +57,10 @@ def execute(arguments: argparse.Namespace) -> int:
             raise
         return FAILED
     except BaseException as error:
-        print_uncaught(error)
-        run.finish(error)
+        asked_exit = print_uncaught(error)
+        is_saved = run.finish(error)
+        if asked_exit is not None and (is_saved or asked_exit.code not in (None, 0)):
+            raise asked_exit from None
         if not isinstance(error, KeyboardInterrupt):
             return FAILED
         sys.excepthook = lambda *_: None
@@ -62,8 +69,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 class _Run:
-    def __init__(self, arguments: argparse.Namespace, paths: Destinations, emulation: Emulation) -> None:
-        self._arguments, self._paths, self._emulation = arguments, paths, emulation
+    def __init__(
+        self, arguments: argparse.Namespace, paths: Destinations, emulation: Emulation, imports: OwnImports
+    ) -> None:
+        self._arguments, self._paths, self._emulation, self._imports = arguments, paths, emulation, imports
         self._pid, self._first_stderr = os.getpid(), sys.stderr
         arguments.html = paths.html
         self._profile: Any = None
@@ -82,9 +91,10 @@ class _Run:
     def _start(self) -> None:
         paths = self._paths
         try:
-            self._profile = _started(self._arguments, paths.spool)
-            if not self._arguments.estimate:  # which cannot be ended in the middle of an op
-                self._signals.watch(paths.spool or paths.beside, f"{paths.spare}.spool")
+            with self._imports.active(), threads_cause_no_fork_warning():
+                self._profile = _started(self._arguments, paths.spool)
+                if not self._arguments.estimate:  # which cannot be ended in the middle of an op
+                    self._signals.watch(paths.spool or paths.beside, f"{paths.spare}.spool")
         except Exception as error:  # better to know now than after hours of an unprofiled job
             raise_if_the_jobs(error)
             self._complain(f"cannot start the profiler: {describe(error)}")
@@ -101,7 +111,8 @@ class _Run:
             note_exception(error)
             if self._arguments.estimate:
                 self._profile.note_failure()
-        import concurrent.futures.thread  # noqa: F401  # libraries import it, which fails after the next call
+        with self._imports.active():  # libraries import it, which fails after the next call
+            import concurrent.futures.thread  # noqa: F401
 
         try:
             threading._shutdown()  # type: ignore[attr-defined]
@@ -110,7 +121,8 @@ class _Run:
         with ignoring(Exception):  # the script may have closed it
             sys.stdout.flush()
         is_saved = self._save_and_show()
-        return self._emulation.finish(self._stderr, error) and is_saved
+        with self._imports.active():
+            return self._emulation.finish(self._stderr, error) and is_saved
 
     def _save_and_show(self) -> bool:
         self._signals.postpone()
@@ -118,12 +130,13 @@ class _Run:
         # torchrun passes on a Ctrl-C that its workers have had already.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
-            device_failed = self._print_device_error()
-            with contextlib.redirect_stderr(self._stderr), plain_warnings():
-                warnings.simplefilter("default", RuntimeWarning)  # as an error, a warning would stop the save
-                profile = self._save()
-            signal.signal(signal.SIGINT, signal.SIG_DFL if on_interrupt is None else on_interrupt)
-            return profile is not None and self._show(profile) and not device_failed
+            with self._imports.active():
+                device_failed = self._print_device_error()
+                with contextlib.redirect_stderr(self._stderr), plain_warnings():
+                    warnings.simplefilter("default", RuntimeWarning)  # as an error, it would stop the save
+                    profile = self._save()
+                signal.signal(signal.SIGINT, signal.SIG_DFL if on_interrupt is None else on_interrupt)
+                return profile is not None and self._show(profile) and not device_failed
         finally:
             self._signals.deliver()
 

@@ -1,6 +1,7 @@
 """Runs a script or a module as the interpreter itself would, and tells when it has imported torch."""
 
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -58,12 +59,30 @@ def _put_first_on_path(folder: str, always: bool = False) -> None:
         sys.path.insert(0, folder)
 
 
-def print_uncaught(error: BaseException) -> None:
-    """Prints the traceback that the script would print alone."""
+def print_uncaught(error: BaseException) -> SystemExit | None:
+    """Does what Python does with an uncaught error. Gives any exit that the script's hook asks for."""
+    traceback = _without_our_frames(error).__traceback__
+    vars(sys).update(last_type=type(error), last_value=error, last_traceback=traceback)
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
+    try:
+        getattr(sys, "excepthook", sys.__excepthook__)(type(error), error, traceback)
+    except SystemExit as asked:
+        return asked
+    except BaseException as failure:
+        failure.__context__ = None if failure.__context__ is error else failure.__context__
+        for title, shown in (("Error in sys.excepthook:", failure), ("\nOriginal exception was:", error)):
+            with contextlib.suppress(Exception):  # the script may have closed or removed the stream
+                sys.stderr.write(f"{title}\n")
+            sys.__excepthook__(type(shown), shown, _without_our_frames(shown).__traceback__)
+    return None
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_globals.get("__package__") == __package__:
         traceback = traceback.tb_next
-    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+    return error.with_traceback(traceback)
 
 
 class AfterTorch:

@@ -6,6 +6,7 @@ does not answer. Until that library is loaded there is nothing to save, and the 
 """
 
 import ctypes
+import functools
 import os
 import signal
 import threading
@@ -26,7 +27,11 @@ class EndingSignals:
         self._library: ctypes.CDLL | None = None
         self._is_saving = self._is_removed = False
         self._received: int | None = None
-        signal.signal, signal.getsignal = self._set, self._get
+        # With the names of the originals they can be pickled, as those can.
+        signal.signal = functools.wraps(_set_handler)(
+            lambda signalnum, handler: self._set(signalnum, handler)
+        )
+        signal.getsignal = functools.wraps(_get_handler)(lambda signalnum: self._get(signalnum))
         for number in _ENDING:
             if _get_handler(number) == signal.SIG_DFL:
                 self._set(number, signal.SIG_DFL)
