@@ -1,4 +1,4 @@
-"""Lets an ordinary training script run on fake tensors: it may move its model, log, load data and save."""
+"""Lets an ordinary training script run on fake tensors: it may move its model, log and load data."""
 
 import copy
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .fake_values import for_real, is_known, value_of
-from .fakes import Listener, fake_parameter, needs_values, unrecorded
+from .fake_values import for_real, has_values, is_known, value_of
+from .fakes import Listener, fake_parameter, needs_values, refuse_older_tensor, unrecorded
 from .patching import Undo
 
 
@@ -33,44 +33,49 @@ class Unknown:
     def _decide(self, *_: object, **__: object) -> NoReturn:
         raise needs_values(self._listener, "using the result of .item()")
 
+    def __float__(self) -> float:
+        return 1.0 if self._listener.allows_stand_in() else self._decide()
+
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _derive
     __pow__ = __rpow__ = __neg__ = __abs__ = __round__ = _derive
-    __bool__ = __float__ = __int__ = __index__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _decide
+    __bool__ = __int__ = __index__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _decide
     __eq__ = __ne__ = _decide
     __hash__ = object.__hash__
 
 
 def patch_for_scripts(undo: Undo, listener: Listener) -> None:
     _patch_reading(undo, listener)
-    _patch_moving(undo, listener)
-    _patch_loading(undo)
+    _patch_moving(listener)
+    _patch_loading(undo, listener)
     # It draws again until no value is out of range, which only real values can tell.
-    undo.patch(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
-
-    def skip_saving(*_: object, **__: object) -> None:
-        listener.note("A checkpoint was not saved, since its tensors are fake.")
-
-    # A checkpoint of fake tensors must never take the place of a real one.
-    undo.patch(torch, "save", skip_saving)
-    undo.patch(torch.serialization, "save", skip_saving)
+    listener.patch(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
 
 
 def _patch_reading(undo: Undo, listener: Listener) -> None:
     def reader(name: str, otherwise: Callable[..., Any]) -> None:
         def read(self: torch.Tensor, *args: Any, **options: Any) -> Any:
             with unrecorded():
-                if not is_known(self):
+                if not (is_known(self) or (has_values(self) and listener.allows_stand_in())):
                     return otherwise(self, *args)
                 with for_real():
                     return getattr(value_of(self), name)(*args, **options)
 
         undo.patch(FakeTensor, name, read)
 
-    def refuse(what: str) -> Callable[..., NoReturn]:
-        def raise_error(*_: object) -> NoReturn:
-            raise needs_values(listener, what)
+    def as_zeros(name: str) -> Callable[..., Any]:
+        def read(self: torch.Tensor, *_: object) -> Any:
+            """For a trainer that gathers predictions. Whole numbers in a list are more likely to be sizes."""
+            if not ((self.is_floating_point() or name == "numpy") and listener.allows_stand_in()):
+                raise needs_values(listener, f".{name}()")
+            with for_real():
+                return getattr(torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape), name)()
 
-        return raise_error
+        return read
+
+    def numpy_of_real(self: torch.Tensor, **options: Any) -> Any:
+        """A copy, since a write to the array would change the tensor."""
+        with unrecorded(), for_real():
+            return numpy(self, **options).copy()
 
     def item(self: torch.Tensor) -> Unknown:
         if self.numel() != 1:
@@ -79,11 +84,13 @@ def _patch_reading(undo: Undo, listener: Listener) -> None:
 
     reader("item", item)
     reader("__format__", lambda self, _: "?" if self.dim() == 0 else repr(self))
-    reader("tolist", refuse(".tolist()"))
-    reader("numpy", refuse(".numpy()"))
+    reader("tolist", as_zeros("tolist"))
+    reader("numpy", as_zeros("numpy"))
+    numpy = torch.Tensor.numpy
+    listener.patch(torch.Tensor, "numpy", numpy_of_real)
 
 
-def _patch_moving(undo: Undo, listener: Listener) -> None:
+def _patch_moving(listener: Listener) -> None:
     move = torch.Tensor.to
 
     def to(self: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
@@ -94,15 +101,17 @@ def _patch_moving(undo: Undo, listener: Listener) -> None:
 
     def swap(one: torch.Tensor, other: torch.Tensor) -> None:
         """Module.to() swaps fake parameters, which torch then refuses: its own cache refers to them."""
+        if not (isinstance(one, FakeTensor) and isinstance(other, FakeTensor)):
+            raise refuse_older_tensor(listener)
         one.__class__, other.__class__ = other.__class__, one.__class__
         one.__dict__, other.__dict__ = other.__dict__, one.__dict__
         torch._C._swap_tensor_impl(one, other)
 
-    undo.patch(torch.Tensor, "to", to)
-    undo.patch(torch.utils, "swap_tensors", swap)
+    listener.patch(torch.Tensor, "to", to)
+    listener.patch(torch.utils, "swap_tensors", swap)
 
 
-def _patch_loading(undo: Undo) -> None:
+def _patch_loading(undo: Undo, listener: Listener) -> None:
     iterate, faked = DataLoader._get_iterator, WeakIdKeyDictionary()
 
     def iterate_here(self: Any) -> Any:
@@ -112,7 +121,7 @@ def _patch_loading(undo: Undo) -> None:
         return iterate(loader)
 
     def make_fake(module: object, name: str, parameter: Any) -> Any:
-        """Libraries read pretrained weights on threads of their own, where tensors are real."""
+        """A weight that was read from a file, or that a new model shares with an older one, is real."""
         is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         if not is_faking or type(parameter) is not torch.nn.Parameter or parameter.is_meta:
             return None
@@ -120,5 +129,5 @@ def _patch_loading(undo: Undo) -> None:
             faked[parameter] = fake_parameter(parameter)
         return faked[parameter]
 
-    undo.patch(DataLoader, "_get_iterator", iterate_here)
+    listener.patch(DataLoader, "_get_iterator", iterate_here)
     undo.callback(register_module_parameter_registration_hook(make_fake).remove)

@@ -2,18 +2,19 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
 from . import fake_values
 from .fake_shapes import SHAPES, inner_call_on_a_mac
-from .fake_values import for_real, is_known, tensors_among
+from .fake_values import for_real, has_values, is_known, tensors_among
 
 # What torch records of fake tensors, and a real run does not have.
 OWN_EVENTS = ("prim::", "PythonDispatchMode", "PythonSubclass")
@@ -28,6 +29,9 @@ class Listener(NamedTuple):
     on_mps: Callable[[], None]  # is called before a tensor is put there
     refuse: Callable[[str, str], Exception]  # makes the error that says what is wrong, and what to do
     note: Callable[[str], None]
+    allows_stand_in: Callable[[], bool]  # whether the code that is running may read one
+    is_inside: Callable[[], bool]  # whether this thread is one of the estimate's
+    patch: Callable[[object, str, Callable[..., Any]], None]  # for those threads alone
 
 
 def needs_values(listener: Listener, what: str) -> Exception:
@@ -37,18 +41,98 @@ def needs_values(listener: Listener, what: str) -> Exception:
     )
 
 
+def refuse_older_tensor(listener: Listener) -> Exception:
+    return listener.refuse(
+        "a tensor was made before the estimate began, and fake tensors would spoil it",
+        "Build the model inside the function",
+    )
+
+
+class _Mode(FakeTensorMode):
+    is_over = False
+
+    @property
+    def in_kernel_invocation(self) -> bool:  # type: ignore[override]
+        """Under torch's own flag, one thread's op would make another's tensors say that they are on meta."""
+        return getattr(_thread, "is_in_kernel", False)
+
+    @in_kernel_invocation.setter
+    def in_kernel_invocation(self, value: bool) -> None:
+        _thread.is_in_kernel = value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if self.is_over:  # or it would make the results of a real run fake too
+            raise RuntimeError(
+                "This tensor was made by torch_ext.estimate(), and has no values. Make it again."
+            )
+        return super().__torch_dispatch__(func, types, args, kwargs or {})
+
+
+class Faking:
+    """Makes the new tensors of some threads fake, and those of the backward passes that they start."""
+
+    def __init__(self, listener: Listener, on_real: Callable[[torch.Tensor], None]) -> None:
+        # A fallback would run the real kernel, on real tensors of the full size.
+        self._mode = _Mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._following = _Following(listener, self._mode, on_real)
+
+    @property
+    def threads(self) -> set[int]:
+        """Those that have run an op."""
+        return self._following.threads
+
+    @property
+    def last_op_at(self) -> float:
+        return self._following.last_op_at
+
+    @contextlib.contextmanager
+    def on_first_thread(self) -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"), self._mode, self._following:
+            yield
+
+    def enter_thread(self) -> None:
+        """Entering the modes would set flags of the whole process, which a thread that lingers would keep."""
+        _thread.lifted_only_cpu = torch._C._only_lift_cpu_tensors()
+        torch._C._set_only_lift_cpu_tensors(True)
+        torch._C._set_dispatch_mode(self._mode)
+        torch._C._push_on_torch_dispatch_stack(self._following)
+
+    def leave_thread(self) -> None:
+        """It may be called twice."""
+        if _get_current_dispatch_mode() is self._following:
+            torch._C._pop_torch_dispatch_stack(None)
+            torch._C._unset_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+            torch._C._set_only_lift_cpu_tensors(_thread.lifted_only_cpu)
+
+    def end(self) -> None:
+        """From now on, using one of its tensors is an error."""
+        self._mode.is_over = True
+        self._following.changed.clear()
+
+    def made(self, value: object) -> bool:
+        return type(value) is FakeTensor and value.fake_mode is self._mode
+
+
 class _Following(TorchDispatchMode):
     """It sees each op before torch's own mode does, and so sees none of those that stand in for a kernel."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, listener: Listener, mode: FakeTensorMode) -> None:
+    def __init__(self, listener: Listener, mode: _Mode, on_real: Callable[[torch.Tensor], None]) -> None:
         super().__init__()
-        self._listener, self._mode = listener, mode
-        self._changed: dict[int, tuple[torch.Tensor, ...]] = {}  # real tensors by id, each with its fake
+        self._listener, self._mode, self._on_real = listener, mode, on_real
+        self._lock = threading.RLock()  # torch's mode was not made for several threads
+        self.changed: dict[int, tuple[torch.Tensor, ...]] = {}  # real tensors by id, each with its fake
+        self.threads: set[int] = set()
+        self.last_op_at = 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), options: Any = None) -> Any:
-        options = options or {}
+        self.threads.add(threading.get_ident())
+        self.last_op_at = time.monotonic()
+        with self._lock:
+            return self._dispatch(op, args, options or {})
+
+    def _dispatch(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         if getattr(op, "namespace", "") == "profiler":  # it begins or ends a record_function
             with for_real():
                 return op(*args, **options)
@@ -79,8 +163,9 @@ class _Following(TorchDispatchMode):
         if (
             not _READS_VALUES.isdisjoint(op.tags)
             and given
-            and all(map(is_known, given))
+            and all(map(has_values, given))
             and not op._schema.is_mutable
+            and (all(map(is_known, given)) or self._listener.allows_stand_in())
         ):
             result = fake_values.compute(op, args, options)
             return tree_map_only(torch.Tensor, lambda value: _as_fake(value, given[0].device), result)
@@ -105,19 +190,18 @@ class _Following(TorchDispatchMode):
             if not each.is_meta
         ]
         if any(spoiled) and op is not torch.ops.aten.detach.default:
-            raise self._listener.refuse(
-                "a parameter was made before the estimate began, and fake tensors would spoil it",
-                "Build the model inside the function",
-            )
+            raise refuse_older_tensor(self._listener)
+        for each in real:
+            self._on_real(each)
         fakes = {id(each): self._fake_of(each) for each in real}
         for each in fake_values.written_by(op, args, options):
             if id(each) in fakes:
-                self._changed[id(each)] = each, fakes[id(each)]
+                self.changed[id(each)] = each, fakes[id(each)]
         return tree_map_only(torch.Tensor, lambda each: fakes.get(id(each), each), (args, options))
 
     def _fake_of(self, real: torch.Tensor) -> torch.Tensor:
-        if id(real) in self._changed:
-            return self._changed[id(real)][1]
+        if id(real) in self.changed:
+            return self.changed[id(real)][1]
         with for_real():
             fake = self._mode.from_tensor(real.detach(), static_shapes=True)
             fake_values.copy_values(real, fake)
@@ -141,17 +225,8 @@ def unrecorded() -> Iterator[None]:
         torch.autograd._enable_record_function(not is_inner)
 
 
-@contextlib.contextmanager
-def faking(listener: Listener) -> Iterator[None]:
-    """Within it, this thread's new tensors are fake, as are those of the backward passes that it starts."""
-    # A fallback would run the real kernel, on real tensors of the full size.
-    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-    with torch.compiler.set_stance("force_eager"), mode, _Following(listener, mode):
-        yield
-
-
 def fake_parameter(real: torch.Tensor) -> torch.nn.Parameter:
-    """Call it within :func:`faking`."""
+    """Call it on a thread of the estimate."""
     empty = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
     fake = torch.nn.Parameter(empty, real.requires_grad)
     vars(fake).update(vars(real))

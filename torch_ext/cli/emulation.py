@@ -23,6 +23,12 @@ class Emulation:
             self._watch = watch.Watch()
             atexit.register(self._watch.close)
 
+    def close(self) -> None:
+        """Removes the journal now, and not at exit."""
+        if self._is_on:
+            atexit.unregister(self._watch.close)
+            self._watch.close()
+
     def finish(self, stream: TextIO, error: BaseException | None = None) -> bool:
         """Shows the summary, with the error that ended the script. Says whether the run may succeed."""
         if not self._is_on or os.getpid() != self._pid:

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from .._guest import ignoring, raise_if_the_jobs
@@ -50,7 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
     imports.make_way()
     run = _Run(arguments, paths, emulation, imports)
     try:
-        run.waiting.begin()
+        run.begin()
         script.run()
     except SystemExit as error:
         if run.finish() or error.code not in (None, 0):
@@ -88,6 +89,23 @@ class _Run:
                 return self._first_stderr
         return io.StringIO()
 
+    def begin(self) -> None:
+        if not self._arguments.estimate:
+            return self.waiting.begin()
+        import torch  # noqa: F401  # files must be protected from the script's first line on
+
+        self._start()
+
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """With our own imports, and with the real files that an estimate hides."""
+        is_hidden = self._arguments.estimate and self._profile is not None
+        with (
+            self._profile.with_real_files() if is_hidden else contextlib.nullcontext(),
+            self._imports.active(),
+        ):
+            yield
+
     def _start(self) -> None:
         paths = self._paths
         try:
@@ -121,8 +139,12 @@ class _Run:
         with ignoring(Exception):  # the script may have closed it
             sys.stdout.flush()
         is_saved = self._save_and_show()
-        with self._imports.active():
-            return self._emulation.finish(self._stderr, error) and is_saved
+        has_failed = self._arguments.estimate and self._profile is not None and self._profile.has_failed
+        with self._own_work():
+            has_passed = self._emulation.finish(self._stderr, error)
+            if self._arguments.estimate:  # at exit, no real file can be removed
+                self._emulation.close()
+        return has_passed and is_saved and not has_failed
 
     def _save_and_show(self) -> bool:
         self._signals.postpone()
@@ -130,7 +152,7 @@ class _Run:
         # torchrun passes on a Ctrl-C that its workers have had already.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
-            with self._imports.active():
+            with self._own_work():
                 device_failed = self._print_device_error()
                 with contextlib.redirect_stderr(self._stderr), plain_warnings():
                     warnings.simplefilter("default", RuntimeWarning)  # as an error, it would stop the save
@@ -213,7 +235,7 @@ def _started(arguments: argparse.Namespace, spool: str | None) -> Any:
     if arguments.estimate:
         from .._estimate import Estimate
 
-        return Estimate().start(arguments.steps)
+        return Estimate(ends_program=True).start(arguments.steps)
     from inspect import signature
 
     from ..capture.profiler import profile

@@ -1,0 +1,65 @@
+// Keeps an estimate from changing any file. torch_ext/_estimate/sandbox.py is its Python side.
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "sandbox/overlay.h"
+#include "sandbox/rebind.h"
+#include "sandbox/threads.h"
+
+namespace torch_ext::sandbox {
+namespace {
+
+auto& scratch = *new std::string;
+pid_t owner = 0;
+
+const Hooks& all_hooks() {
+  static const Hooks& hooks = *[] {
+    auto* made = new Hooks;
+    add_file_hooks(*made), add_program_hooks(*made);
+    return made;
+  }();
+  return hooks;
+}
+
+void remove_scratch() {
+  const Outside outside;
+  std::error_code ignored;
+  if (getpid() == owner) std::filesystem::remove_all(scratch, ignored);
+  owner = 0;
+}
+
+void start(const std::string& folder, const std::vector<uintptr_t>& threads) {
+  // The child of a thread that is outside is all outside, with any thread that it starts.
+  [[maybe_unused]] static const int registered =
+      std::atexit(remove_scratch) + pthread_atfork(nullptr, nullptr, [] { is_on = is_inside(); });
+  if (threads.size() > earlier_threads.size()) throw std::length_error("the process has too many threads");
+  scratch = folder, owner = getpid();
+  std::filesystem::create_directory(scratch + "/root");
+  start_overlay(scratch + "/root");
+  std::copy(threads.begin(), threads.end(), earlier_threads.begin());
+  earlier_thread_count = threads.size();
+  rebind(all_hooks());
+  is_on = true;
+}
+
+void stop() {
+  is_on = false;
+  restore_bindings();
+  remove_scratch();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_sandbox, module) {
+  module.def("start", &start);
+  module.def("stop", &stop);
+  module.def("patch_new_libraries", [] { is_on ? rebind(all_hooks()) : void(); });
+  module.def("is_inside", &is_inside);
+  module.def("state_role", [](int role) -> int { return std::exchange(stated_role, Role(role)); });
+}
+
+}  // namespace torch_ext::sandbox

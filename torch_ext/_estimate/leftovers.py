@@ -1,0 +1,98 @@
+"""Takes fake tensors out of global variables and caches, where a later real run would find them."""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+_DEPTH = 12  # in references, from a variable to a tensor
+_CACHE_TYPE: Any = type(functools.cache(len))
+
+
+class Leftovers:
+    """Make it before the estimate, since it notes what each module's variables hold."""
+
+    def __init__(self, is_fake: Callable[[object], bool]) -> None:
+        self._is_fake = is_fake
+        self._before = {name: dict(_variables(module)) for name, module in _modules().items()}
+        self._clean: set[int] = set()
+
+    def remove(self) -> None:
+        before, self._before = self._before, {}
+        if not any(map(self._is_fake, gc.get_objects())):
+            return
+        gc.collect()
+        objects = gc.get_objects()
+        if not any(map(self._is_fake, objects)):
+            return
+        modules = _modules()
+        self._clean = {id(_variables(module)) for module in modules.values()}
+        for cache in objects:
+            if type(cache) is _CACHE_TYPE and cache.cache_info().currsize and self._holds_fake(cache):
+                cache.cache_clear()
+        for name, module in modules.items():
+            if name.partition(".")[0] in ("torch", "torch_ext"):
+                continue
+            if name in before:
+                self._clean_variables(_variables(module), before[name])
+            elif self._holds_fake(*_variables(module).values(), *_class_variables(module)):
+                _forget(name, module)
+
+    def _clean_variables(self, variables: dict[str, Any], before: dict[str, Any]) -> None:
+        for name, value in list(variables.items()):
+            if name in before and before[name] is value:
+                for cache in vars(value).values() if issubclass(type(value), type) else (value,):
+                    self._clean_cache(cache)
+            elif self._holds_fake(value):
+                variables.pop(name)
+                variables.update({name: before[name]} if name in before else {})
+
+    def _clean_cache(self, cache: Any) -> None:
+        if issubclass(type(cache), dict) and id(cache) not in self._clean:
+            for key, value in list(dict.items(cache)):
+                if self._holds_fake(value):
+                    del cache[key]
+
+    def _holds_fake(self, *roots: object) -> bool:
+        seen: set[int] = set()
+        level = list(roots)
+        for _ in range(_DEPTH):
+            fresh = {id(value): value for value in level if gc.is_tracked(value)}
+            level = [
+                value
+                for key, value in fresh.items()
+                if key not in seen
+                and key not in self._clean
+                and not issubclass(type(value), type | ModuleType | FrameType | FunctionType)
+            ]
+            if any(map(self._is_fake, level)):
+                return True
+            seen.update(fresh)
+            level = gc.get_referents(*level)
+        self._clean |= seen
+        return False
+
+
+def _modules() -> dict[str, ModuleType]:
+    return {
+        name: module for name, module in sys.modules.copy().items() if issubclass(type(module), ModuleType)
+    }
+
+
+def _variables(module: ModuleType) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__")  # a lazy module would load if it were asked
+
+
+def _class_variables(module: ModuleType) -> list[object]:
+    classes = [value for value in _variables(module).values() if issubclass(type(value), type)]
+    return [value for own in classes for value in vars(own).values()]
+
+
+def _forget(name: str, module: ModuleType) -> None:
+    """The next import runs the module again, on real tensors."""
+    del sys.modules[name]
+    package, _, last = name.rpartition(".")
+    if package in sys.modules and _variables(sys.modules[package]).get(last) is module:
+        del _variables(sys.modules[package])[last]

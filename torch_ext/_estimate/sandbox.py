@@ -1,0 +1,122 @@
+"""Keeps an estimate from changing any file, by any library. csrc/sandbox does the work."""
+
+import _imp
+import contextlib
+import ctypes
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+
+from .. import _native
+from .._torch.patching import Undo
+from .refusals import Refusals
+
+_OUTSIDE, _INSIDE = -1, 1
+_CHANGES = {
+    "rm",
+    "rm_file",
+    "rmdir",
+    "mv",
+    "copy",
+    "cp_file",
+    "put",
+    "put_file",
+    "pipe",
+    "pipe_file",
+    "touch",
+}
+
+
+class Sandbox:
+    """A thread that is inside sees its own changes to files, and they are discarded at the end.
+
+    The threads that the job has already are outside. Libraries' own threads are inside, since they may be
+    writing for the estimate.
+    """
+
+    def __init__(self) -> None:
+        self._library = _native.load("sandbox")
+        self.is_inside: Callable[[], bool] = self._library.is_inside
+
+    def start(self, undo: Undo, refusals: Refusals) -> None:
+        scratch = Path(tempfile.mkdtemp(prefix="torch_ext-estimate-")).resolve()
+        (probe := scratch / "probe").touch()
+        undo.callback(os.chdir, os.getcwd())
+        undo.callback(self._library.stop)
+        self._library.start(bytes(scratch), [*sys._current_frames().keys() - {threading.get_ident()}])
+        undo.callback(self._library.state_role, self._library.state_role(_INSIDE))
+        self._verify(probe)
+        self._follow(undo, _imp, "create_dynamic")
+        self._follow(undo, ctypes.CDLL, "__init__")
+        undo.patch(_native, "load", self.placed(is_inside=False)(_native.load))  # which may have to compile
+        self._refuse_remote_changes(undo, refusals)
+
+    @contextlib.contextmanager
+    def placed(self, is_inside: bool) -> Iterator[None]:
+        """Puts this thread inside or outside for a while."""
+        before = self._library.state_role(_INSIDE if is_inside else _OUTSIDE)
+        try:
+            yield
+        finally:
+            self._library.state_role(before)
+
+    def patch(self, undo: Undo, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        """A patch that only the threads inside get."""
+        original, is_inside = getattr(owner, name), self.is_inside
+        undo.patch(
+            owner, name, lambda *args, **options: (replacement if is_inside() else original)(*args, **options)
+        )
+
+    def _verify(self, probe: Path) -> None:
+        torch.save(None, probe)  # which torch writes in C++
+        saved = probe.read_bytes()
+        probe.write_text("changed")
+        probe.rename(probe.with_name("moved"))
+        with self.placed(is_inside=False):
+            is_safe = saved and probe.exists() and not probe.read_bytes()
+        if not is_safe:
+            raise RuntimeError(
+                "Cannot estimate here: torch_ext could not protect files from the job's writes."
+            )
+
+    def _follow(self, undo: Undo, owner: object, name: str) -> None:
+        """A library that is loaded later needs the hooks too."""
+        load = getattr(owner, name)
+
+        def load_and_patch(*args: Any, **options: Any) -> Any:
+            try:
+                return load(*args, **options)
+            finally:
+                self._library.patch_new_libraries()
+
+        undo.patch(owner, name, load_and_patch)
+
+    def _refuse_remote_changes(self, undo: Undo, refusals: Refusals) -> None:
+        """Trainers save to cloud storage through fsspec. Its subclasses override methods as they please."""
+
+        def refuse(system: object) -> Exception:
+            return refusals.error(
+                f"it would change a file in {type(system).__name__}, which cannot be taken back",
+                "Save to a local folder in the estimate",
+            )
+
+        def get(system: Any, name: str) -> Any:
+            value = object.__getattribute__(system, name)
+            if name not in {*_CHANGES, "open"} or system.local_file:
+                return value
+
+            def call(*args: Any, **options: Any) -> Any:
+                if name != "open" or set(options.get("mode", [*args[1:], "r"][0])) & set("wax+"):
+                    raise refuse(system)
+                return value(*args, **options)
+
+            return call
+
+        self.patch(undo, fsspec.AbstractFileSystem, "__getattribute__", get)
