@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/time.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 #include <utime.h>
 
@@ -26,6 +25,7 @@
 #include <sys/clonefile.h>
 #else
 #include <sys/syscall.h>
+#include <sys/xattr.h>
 #endif
 
 namespace torch_ext::sandbox {
@@ -252,6 +252,10 @@ void add_system_hooks(Hooks& hooks) {
          return status_at(0, AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
        })},
       BY_FOLDER(statx, kRead, 0),
+      BY_PATH(getxattr, kRead),
+      BY_PATH(listxattr, kRead),
+      BY_PATH(setxattr, kAttributes),
+      BY_PATH(removexattr, kAttributes),
       BY_PATH(lgetxattr, kRead, false),
       BY_PATH(llistxattr, kRead, false),
       BY_PATH(lsetxattr, kAttributes, false),
@@ -294,8 +298,6 @@ void add_file_hooks(Hooks& hooks) {
       BY_PATH(statvfs, kRead),
       BY_PATH(readlink, kRead, false),
       BY_PATH(realpath, kRead),
-      BY_PATH(getxattr, kRead),
-      BY_PATH(listxattr, kRead),
       BY_PATH(opendir, kList),
       BY_PATH(chdir, kEnter),
       BY_PATH(creat, kOverwrite),
@@ -312,8 +314,6 @@ void add_file_hooks(Hooks& hooks) {
       BY_PATH(utime, kAttributes),
       BY_PATH(utimes, kAttributes),
       BY_PATH(lutimes, kAttributes, false),
-      BY_PATH(setxattr, kAttributes),
-      BY_PATH(removexattr, kAttributes),
       BY_FOLDER(fstatat, kRead, 1),
       BY_FOLDER(faccessat, kRead, 1),
       BY_FOLDER(readlinkat, kRead),

@@ -1,4 +1,4 @@
-// Keeps an estimate from changing any file. torch_ext/_estimate/sandbox.py is its Python side.
+// What an estimate needs in C++: the sandbox of torch_ext/_estimate/sandbox.py, and a kernel's allocations.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -6,6 +6,7 @@
 
 #include <filesystem>
 
+#include "sandbox/allocations.h"
 #include "sandbox/overlay.h"
 #include "sandbox/rebind.h"
 #include "sandbox/threads.h"
@@ -58,6 +59,8 @@ PYBIND11_MODULE(_sandbox, module) {
   module.def("start", &start);
   module.def("stop", &stop);
   module.def("patch_new_libraries", [] { is_on ? rebind(all_hooks()) : void(); });
+  module.def("start_measuring", &start_measuring);
+  module.def("stop_measuring", &stop_measuring);
   module.def("is_inside", &is_inside);
   module.def("state_role", [](int role) -> int { return std::exchange(stated_role, Role(role)); });
 }

@@ -15,6 +15,7 @@ from .._torch import device, fakes
 from .._torch.fake_checkpoints import patch_checkpoints
 from .._torch.fake_patches import patch_for_scripts
 from .._torch.fake_values import for_real
+from .._torch.kernel_memory import KernelMemory
 from .._torch.patching import Undo
 from .._torch.real_objects import RealObjects
 from ..analysis.captures import InMemory
@@ -37,7 +38,7 @@ from .sandbox import Sandbox
 from .threads import Threads
 
 _NOTE = (
-    "This is an estimate: the job ran on fake tensors, and has no times. It leaves out kernels' scratch "
+    "This is an estimate: the job ran on fake tensors, and has no times. It leaves out some kernels' scratch "
     "memory, the allocator's cache and rounding, and the process's own memory. Its changes to files are "
     "discarded."
 )
@@ -104,6 +105,7 @@ class Estimate:
             on_adding_to_view=_mark_adding_to_view,
             on_mps=self._provide_mps,
             refuse=refusals.error,
+            kernels=KernelMemory(_native.load("sandbox")),
             note=self.note,
             allows_stand_in=refusals.allows_stand_in,
             is_inside=sandbox.is_inside,
@@ -111,7 +113,8 @@ class Estimate:
         )
         real_objects = RealObjects(listener)
         faking = fakes.Faking(listener, real_objects.note_tensor)
-        undo.callback(Leftovers(faking.made).remove)
+        if not self._ends_program:
+            undo.callback(Leftovers(faking.made).remove)
         undo.callback(faking.end)
         _keep_settings(undo)
         with fakes.unrecorded():

@@ -1,8 +1,8 @@
 """Keeps an estimate from changing any file, by any library. csrc/sandbox does the work."""
 
-import _imp
 import contextlib
 import ctypes
+import importlib.machinery
 import os
 import sys
 import tempfile
@@ -53,7 +53,7 @@ class Sandbox:
         self._library.start(bytes(scratch), [*sys._current_frames().keys() - {threading.get_ident()}])
         undo.callback(self._library.state_role, self._library.state_role(_INSIDE))
         self._verify(probe)
-        self._follow(undo, _imp, "create_dynamic")
+        self._follow(undo, importlib.machinery.ExtensionFileLoader, "create_module")
         self._follow(undo, ctypes.CDLL, "__init__")
         undo.patch(_native, "load", self.placed(is_inside=False)(_native.load))  # which may have to compile
         self._refuse_remote_changes(undo, refusals)
@@ -109,7 +109,7 @@ class Sandbox:
 
         def get(system: Any, name: str) -> Any:
             value = object.__getattribute__(system, name)
-            if name not in {*_CHANGES, "open"} or system.local_file:
+            if name not in {*_CHANGES, "open"} or getattr(system, "local_file", False):
                 return value
 
             def call(*args: Any, **options: Any) -> Any:

@@ -42,7 +42,7 @@ LIBRARIES = {
         Library("recorder", ("recorder", "probes", "metal", "torch_releases"), "recording a profile"),
         Library("emulator", ("emulator", "metal", "torch_releases"), "the emulated mps device"),
         Library("edge", ("edge", "torch_releases"), "profiling the lite interpreter"),
-        Library("sandbox", ("sandbox",), "keeping an estimate from changing files"),
+        Library("sandbox", ("sandbox",), "estimates"),
         Library("shaders", ("shaders",), "shaders on the emulated mps device"),
     )
 }

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import importlib.util
+import itertools
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +16,14 @@ from .fake_values import for_real, has_values, value_of
 from .fakes import Listener, unrecorded
 from .patching import Undo
 
+_ADDRESS = "_torch_ext_address"  # an attribute of a fake storage
 _NOT_SAVED = "A checkpoint was not saved, since its tensors are fake."
 
 
 def patch_checkpoints(undo: Undo, listener: Listener) -> None:
     _patch_pickling(undo, listener)
     _patch_loading(undo, listener)
+    _patch_addresses(listener)
     _patch_safetensors(listener)
 
 
@@ -49,11 +53,12 @@ def _patch_loading(undo: Undo, listener: Listener) -> None:
     load, place = torch.serialization._load, torch._utils._restore_device_fake_mode
     loading = threading.local()
 
-    def load_with_archive(archive: Any, *args: Any, **options: Any) -> Any:
+    def load_with_archive(archive: Any, map_location: Any, *args: Any, **options: Any) -> Any:
         names = [name for name in archive.get_all_records() if name.startswith("data/")]
         loading.archive, loading.names = archive, {archive.get_record_offset(name): name for name in names}
         try:
-            return load(archive, *args, **options)
+            # torch cannot ask a function where a fake tensor goes. The usual one keeps it on the CPU.
+            return load(archive, "cpu" if callable(map_location) else map_location, *args, **options)
         finally:
             vars(loading).clear()
 
@@ -82,15 +87,52 @@ def _patch_loading(undo: Undo, listener: Listener) -> None:
         listener.patch(owner, "set_rng_state", with_real_state(owner.set_rng_state))
 
 
+def _patch_addresses(listener: Listener) -> None:
+    """Savers find tied weights by their addresses, and torch gives every fake tensor the address 0."""
+    # No process can map these, so a library that writes to one cannot spoil real memory.
+    addresses, real_address = itertools.count(1 << 62, 1 << 42), torch.UntypedStorage.data_ptr
+
+    def of_storage(storage: torch.UntypedStorage) -> int:
+        if storage.device.type != "meta":
+            return real_address(storage)
+        if _ADDRESS not in vars(storage):
+            vars(storage)[_ADDRESS] = next(addresses)
+        return vars(storage)[_ADDRESS]
+
+    def of_tensor(tensor: FakeTensor) -> int:
+        return of_storage(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.element_size()
+
+    listener.patch(torch.UntypedStorage, "data_ptr", of_storage)
+    listener.patch(FakeTensor, "data_ptr", of_tensor)
+
+
 def _patch_safetensors(listener: Listener) -> None:
     """It reads each tensor's memory through a pointer, so fake tensors are left out of its files."""
     if importlib.util.find_spec("safetensors") is None:
         return
-    library = importlib.import_module("safetensors.torch")
+    package, library, arrays = (
+        importlib.import_module(f"safetensors{part}") for part in ("", ".torch", ".numpy")
+    )
+
+    as_array = torch.asarray
+
+    def view_mapped_file(source: object, **options: Any) -> torch.Tensor:
+        """It loads a tensor by this call, which reads the real storage through ops."""
+        if not isinstance(source, torch.UntypedStorage):
+            return as_array(source, **options)
+        with unrecorded(), for_real():
+            return as_array(source, **options)
 
     def flatten_none(flatten: Any, _: object, *args: Any) -> Any:
         listener.note(_NOT_SAVED)
         return flatten({}, *args)
 
+    def write_file(tensors: object, filename: Any, metadata: object = None) -> None:
+        """Its own renames a temporary file by a bare system call, which the sandbox does not see."""
+        Path(filename).write_bytes(package.serialize(tensors, metadata=metadata))
+
+    for owner in (package, library, arrays):
+        listener.patch(owner, "serialize_file", write_file)
+    listener.patch(torch, "asarray", view_mapped_file)
     for name in {"_flatten", "_flatten_as_ptr"} & vars(library).keys():
         listener.patch(library, name, functools.partial(flatten_none, getattr(library, name)))

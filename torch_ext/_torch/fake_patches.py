@@ -49,6 +49,10 @@ def patch_for_scripts(undo: Undo, listener: Listener) -> None:
     _patch_loading(undo, listener)
     # It draws again until no value is out of range, which only real values can tell.
     listener.patch(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
+    # It compares a mask's values, which changes only how the mask is passed on.
+    listener.patch(
+        torch.nn.modules.transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: bool(hint)
+    )
 
 
 def _patch_reading(undo: Undo, listener: Listener) -> None:

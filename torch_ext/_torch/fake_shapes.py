@@ -81,6 +81,7 @@ SHAPES: dict[str, Callable[..., Any]] = {
     "aten::_mps_convolution": _convolution,
     "aten::mps_convolution_backward": _convolution_backward,
     **dict.fromkeys(_IN_PLACE, lambda *_, **__: None),
+    "aten::_nested_tensor_from_mask_left_aligned": lambda *_: False,  # so an encoder keeps its padding
     "aten::_lstm_mps": _lstm,
     "aten::lstm_mps_backward": _lstm_backward,
 }

@@ -1,6 +1,7 @@
 """Runs a job on torch's fake tensors, which have shapes and devices but no memory."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from torch.utils._pytree import tree_map_only
 from . import fake_values
 from .fake_shapes import SHAPES, inner_call_on_a_mac
 from .fake_values import for_real, has_values, is_known, tensors_among
+from .fused_layers import STEPS
+from .kernel_memory import KernelMemory
 
 # What torch records of fake tensors, and a real run does not have.
 OWN_EVENTS = ("prim::", "PythonDispatchMode", "PythonSubclass")
@@ -28,6 +31,7 @@ class Listener(NamedTuple):
     on_adding_to_view: Callable[[], None]
     on_mps: Callable[[], None]  # is called before a tensor is put there
     refuse: Callable[[str, str], Exception]  # makes the error that says what is wrong, and what to do
+    kernels: KernelMemory
     note: Callable[[str], None]
     allows_stand_in: Callable[[], bool]  # whether the code that is running may read one
     is_inside: Callable[[], bool]  # whether this thread is one of the estimate's
@@ -52,7 +56,7 @@ class _Mode(FakeTensorMode):
     is_over = False
 
     @property
-    def in_kernel_invocation(self) -> bool:  # type: ignore[override]
+    def in_kernel_invocation(self) -> bool:
         """Under torch's own flag, one thread's op would make another's tensors say that they are on meta."""
         return getattr(_thread, "is_in_kernel", False)
 
@@ -60,7 +64,7 @@ class _Mode(FakeTensorMode):
     def in_kernel_invocation(self, value: bool) -> None:
         _thread.is_in_kernel = value
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_over:  # or it would make the results of a real run fake too
             raise RuntimeError(
                 "This tensor was made by torch_ext.estimate(), and has no values. Make it again."
@@ -137,7 +141,7 @@ class _Following(TorchDispatchMode):
             with for_real():
                 return op(*args, **options)
         with unrecorded():
-            inner = inner_call_on_a_mac(op, args)
+            inner = _inner_call(op, args, options)
         if inner is not None:
             with self:
                 return inner[0](*inner[1])
@@ -149,10 +153,28 @@ class _Following(TorchDispatchMode):
             if op is torch.ops.aten.add.Tensor and isinstance(args[0], FakeTensor) and args[0]._is_view():
                 self._listener.on_adding_to_view()
             result = self._run(op, args, options) if hasattr(op, "_schema") else op(*args, **options)
-            for tensor in tensors_among(result):
-                if isinstance(tensor, FakeTensor):
-                    self._listener.on_result(tensor, tensor.fake_device.type)
+            self._follow(tensors_among(result))
             return result
+
+    def _follow(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, FakeTensor):
+                self._listener.on_result(tensor, tensor.fake_device.type)
+
+    def _as_the_kernel_gives(self, op: Any, args: Any, options: dict[str, Any], result: Any) -> Any:
+        """Also shows the memory that the kernel holds only while it runs."""
+        if op._schema.arguments and op._schema.arguments[-1].name == "output_mask" and type(result) is tuple:
+            result = tuple(
+                each if is_wanted else None for each, is_wanted in zip(result, args[-1], strict=False)
+            )
+        usage = self._listener.kernels.usage(op, args, options, tensors_among(result))
+        if op is torch.ops.aten.mkldnn_rnn_layer.default:
+            result = (*result[:3], torch.empty(usage.workspace, dtype=torch.uint8, device="cpu"))
+        if usage.scratch:
+            self._follow(
+                [*tensors_among(result), torch.empty(usage.scratch, dtype=torch.uint8, device="cpu")]
+            )
+        return result
 
     def _run(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         if real := [each for each in tensors_among((args, options)) if not isinstance(each, FakeTensor)]:
@@ -178,6 +200,7 @@ class _Following(TorchDispatchMode):
         except fake_tensor.UnsupportedOperatorException:
             problem = f"torch does not know the shapes that {op.name()} returns"
             raise self._listener.refuse(problem, "Give them with torch.library.register_fake") from None
+        result = self._as_the_kernel_gives(op, args, options, result)
         fake_values.carry_values(op, args, options, tensors_among(result))
         return result
 
@@ -206,6 +229,25 @@ class _Following(TorchDispatchMode):
             fake = self._mode.from_tensor(real.detach(), static_shapes=True)
             fake_values.copy_values(real, fake)
         return fake
+
+
+def _inner_call(op: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any] | None:
+    """For an op that only calls others, the function that does so and its arguments."""
+    if op in STEPS:
+        return STEPS[op], args
+    # Autograd takes such an op apart before a mode sees it, except under inference_mode().
+    if getattr(op, "namespace", "") == "aten" and _has_kernel(op, "CompositeImplicitAutograd"):
+        is_on_mps = any(tensor.is_mps for tensor in tensors_among(args))
+        if not _has_kernel(op, "MPS" if is_on_mps else "CPU"):
+            return functools.partial(
+                op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, **options
+            ), args
+    return inner_call_on_a_mac(op, args)
+
+
+def _has_kernel(op: Any, key: str) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def _as_fake(value: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -36,8 +36,12 @@ CHECKS = [
     Check("recorder library", partial(machine.library, "recorder"), needs=("versions",), is_essential=True),
     Check("emulator library", partial(machine.library, "emulator"), needs=("versions",), systems=_LINUX),
     Check("edge library", partial(machine.library, "edge"), needs=("versions",)),
+    Check("sandbox library", partial(machine.library, "sandbox"), needs=("versions",)),
     Check("CPU profile", partial(trials.training, "cpu"), _REPORT, ("recorder library",), is_essential=True),
     Check("Python samples", trials.python_samples, f"Pass --no-python. {_REPORT}", ("CPU profile",)),
+    Check(
+        "estimate", trials.estimate, f"Leave out --estimate. {_REPORT}", ("CPU profile", "sandbox library")
+    ),
     Check("mps device", trials.device, needs=("versions",) if _IS_MAC else ("emulator library",)),
     Check("mps profile", _mps_training, _REPORT, ("recorder library", "mps device"), _IS_MAC),
     _on_metal("waiting", partial(_mps_training, wait_until_completed=True), _NO_WAITS),

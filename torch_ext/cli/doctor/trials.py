@@ -46,6 +46,14 @@ def python_samples() -> str:
     return f"A sleep of 200 ms is sampled as a wait of {waited / 1e6:.0f} ms."
 
 
+def estimate() -> str:
+    import torch
+
+    result = torch_ext.estimate(lambda: torch.empty(1 << 30))  # it first checks that files are protected
+    _expect("the peak", result.peak_memory()["cpu"], 4 << 30)
+    return "Files are protected, and 4 GiB of fake tensors are counted."
+
+
 def device() -> str:
     torch, mps = _with_device()
     _expect("the sum of 0 to 9", torch.arange(10, device="mps").sum().item(), 45)
