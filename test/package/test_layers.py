@@ -9,12 +9,13 @@ from pathlib import Path
 import torch_ext
 
 ROOT = Path(torch_ext.__file__).parent
-TABLE = {"_guest", "_progress", "events"}
+TABLE = {"_forks", "_guest", "_progress", "events"}
 READING = TABLE | {"passes", "analysis", "formats", "report", "result", "_loading"}
 TORCH = {"_native", "_torch"}
 ENGINES = READING | TORCH | {"capture", "emulator", "remote"}
 # A part that is not listed is a face: it may import these, and nothing imports it.
 MAY_IMPORT = {
+    "_forks": set(),
     "_guest": set(),
     "_progress": set(),
     "events": TABLE,
@@ -25,7 +26,7 @@ MAY_IMPORT = {
     "result": READING - {"_loading"},
     "_loading": READING,
     "_torch": {"_guest"},
-    "_native": {"_guest", "_progress", "_torch"},
+    "_native": {"_forks", "_guest", "_progress", "_torch"},
     "capture": READING | TORCH,
     "emulator": TABLE | TORCH,
     "remote": READING | TORCH | {"capture"},

@@ -10,11 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .. import _forks
 from .._guest import raise_if_the_jobs
 from . import recipe
 
 _loaded: dict[str, ModuleType] = {}
 _locks = {name: threading.RLock() for name in recipe.LIBRARIES}
+# A fork does not wait for a build, so the child may find one of these held.
+os.register_at_fork(after_in_child=lambda: _locks.update({name: threading.RLock() for name in _locks}))
 
 
 def load(name: str) -> Any:
@@ -22,7 +25,7 @@ def load(name: str) -> Any:
     if name not in _loaded:
         import torch  # noqa: F401  (its shared libraries must be loaded before ours)
 
-        with _locks[name]:
+        with _forks.holding(_locks[name]):
             if name not in _loaded:
                 library = recipe.LIBRARIES[name]
                 _loaded[name] = _import(library, _find_or_build(library))

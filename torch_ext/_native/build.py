@@ -4,6 +4,8 @@
 library from the folder that it builds in.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import re
@@ -12,13 +14,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import threading
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import ninja
 from ninja import ninja_syntax
 
+from .. import _forks
 from .._progress import progress
 from . import failure, recipe
 
@@ -29,7 +33,7 @@ def build(library: recipe.Library, target: Path) -> None:
     place = hashlib.sha256(f"{recipe.abi()} {recipe.SOURCE_ROOT}".encode()).hexdigest()[:16]
     workshop = cache / "objects" / f"{library.name}_{place}"
     workshop.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(workshop / "lock"):  # the system releases it when its holder dies
+    with _locked(workshop / "lock"):
         if target.exists():
             return
         compiler = find_compiler()
@@ -55,6 +59,18 @@ def build(library: recipe.Library, target: Path) -> None:
             raise failure.explain(library, "compile", output, target.with_name("build.log"))
 
 
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Keeps other processes out. No forked child inherits this kind of lock, and it ends with its holder.
+
+    The filelock library would add fork hooks and an audit hook to the job, and those stay for good.
+    """
+    with open(path, "ab") as file:
+        with _forks.allowed():
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        yield
+
+
 def _batches(library: recipe.Library, folder: Path, jobs: str) -> list[Path]:
     """Files that each include many sources. Most of a source's time goes to reading torch's headers.
 
@@ -74,8 +90,10 @@ def _batches(library: recipe.Library, folder: Path, jobs: str) -> list[Path]:
 def _run_ninja(folder: Path, jobs: str, doing: str) -> tuple[bool, str]:
     """Whether it succeeded, and what it printed."""
     lines = []
+    # A bar replaces sys.stderr with one that has a lock, which must not happen while the job runs on.
+    is_awaited = threading.current_thread() is threading.main_thread()
     with (
-        progress(doing) as advance,
+        progress(doing) if is_awaited else contextlib.nullcontext(lambda _: None) as advance,
         subprocess.Popen(
             [_find_ninja(), "-j", jobs],
             cwd=folder,
@@ -86,6 +104,7 @@ def _run_ninja(folder: Path, jobs: str, doing: str) -> tuple[bool, str]:
             text=True,
             errors="replace",
         ) as process,
+        _forks.allowed(),
     ):
         try:
             for line in process.stdout or ():

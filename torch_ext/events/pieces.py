@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from .. import _forks
 from .._guest import ignoring
 from . import schema
 from .columns import nullable, numbers, put
@@ -61,14 +61,15 @@ def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
 
     make()
     while made:
-        ready, maker = [made.pop()], threading.Thread(target=make, name="torch_ext reader", daemon=True)
+        ready, maker = [made.pop()], _forks.thread(make, name="reader")
         with ignoring(RuntimeError):  # no thread can start while the process ends
             maker.start()
         try:
             yield ready.pop()
         finally:
             if maker.ident is not None:
-                maker.join()
+                with _forks.allowed():
+                    maker.join()
         if maker.ident is None:
             make()
     if errors:
