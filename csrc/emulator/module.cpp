@@ -29,6 +29,9 @@ py::handle reports;  // the module torch_ext.emulator.reports, kept for ever
 void start(const OpNames& dense, const OpNames& sparse, const OpNames& compressed_sparse, bool fall_back,
            py::object reports_module) {
   reports = reports_module.release();
+  // The tables are made now, since a fork during their first use would leave them locked in the child.
+  all_refusals();
+  all_known_bugs();
   register_kernels(dense, sparse, compressed_sparse, fall_back);
   fill_copy_stub();
   start_autograd_thread();

@@ -3,6 +3,7 @@
 import os
 import warnings
 
+from .. import _forks
 from .._torch.autograd_frames import is_recomputing_checkpoint as is_recomputing_checkpoint
 from . import journal
 from .sites import Site, current_site
@@ -106,7 +107,8 @@ def shader_race(title: str, details: str, fix: str, place: str) -> None:
 
 
 def known_bug(effect: str) -> None:
-    from .rules import known_bugs
+    with _forks.held_off():
+        from .rules import known_bugs
 
     bug = next(bug for bug in known_bugs() if bug.effect == effect)
     fix = f"{bug.way_around} {bug.status} See {bug.url}"
@@ -115,7 +117,8 @@ def known_bug(effect: str) -> None:
 
 def refusal(message: str) -> None:
     """In a run that keeps going, this takes the place of raising the error."""
-    from .rules import Cause, cause_of
+    with _forks.held_off():
+        from .rules import Cause, cause_of
 
     if not journal.add(journal.REFUSAL, *(cause_of(message) or Cause(message, "")), current_site()):
         raise RuntimeError(message)  # nobody would learn of it

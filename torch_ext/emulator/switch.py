@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 
+from .. import _forks
 from .._guest import raise_if_the_jobs, warn_user
 from . import apple_platform as platform_answers
 from . import journal, reports, settings, sites
@@ -59,7 +60,7 @@ def emulate(
     version = None if macos_version is None else settings.parse_macos_version(macos_version)
     if metal_works():  # imports torch, which may itself start the device
         return
-    with _lock:
+    with _forks.holding(_lock):
         _start()
         from .._native import load
         from .._torch.emulator_patches import forget_cached_answers
@@ -93,7 +94,7 @@ def ensure_device() -> None:
     """For calls that torch would refuse for want of Metal: starts the device unasked, and says so."""
     if _on or metal_works():
         return
-    with _lock:
+    with _forks.holding(_lock):
         if not _start():
             return
     reports.warn_at(
@@ -161,16 +162,18 @@ def _start() -> bool:
 
 
 def _compile_shader(source: str) -> object:
-    from .._torch.shaders import is_called_by_inductor
-    from .shaders import Library
+    with _forks.held_off():
+        from .._torch.shaders import is_called_by_inductor
+        from .shaders import Library
 
-    return Library(source, is_inductors=is_called_by_inductor())
+        return Library(source, is_inductors=is_called_by_inductor())
 
 
 def _prepare_for_compiled_model() -> None:
-    from .shaders.ahead_of_time import supply_functions
+    with _forks.held_off():
+        from .shaders.ahead_of_time import supply_functions
 
-    supply_functions()
+        supply_functions()
 
 
 def _refuse_if(obstacle: str) -> None:
@@ -200,3 +203,12 @@ def _obstacle() -> str:
             'Hide the GPU by starting Python with CUDA_VISIBLE_DEVICES="", or use the CPU build of torch'
         )
     return ""
+
+
+def _renew_lock() -> None:
+    """A fork does not wait for the build of the device."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -105,10 +105,11 @@ Tensor clone(const Tensor& self, std::optional<at::MemoryFormat> format) {
   return at::native::clone(self, format);
 }
 
+auto* const zero_allocator = new at::native::ZeroTensorAllocator(the_device());
+
 Tensor zero_tensor(IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                    std::optional<at::Device>, std::optional<bool> pin) {
-  static auto* const allocator = new at::native::ZeroTensorAllocator(the_device());
-  return at::detail::empty_generic(size, allocator, kDense.add(c10::DispatchKey::ZeroTensor),
+  return at::detail::empty_generic(size, zero_allocator, kDense.add(c10::DispatchKey::ZeroTensor),
                                    checked_dtype(dtype, size, pin), std::nullopt);
 }
 

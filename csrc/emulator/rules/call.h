@@ -21,9 +21,8 @@ struct Call {
 
   // None if this overload has no such argument.
   const c10::IValue& operator[](std::string_view name) const {
-    static const c10::IValue none;
     const std::optional<int> position = schema.argumentIndexWithName(name);
-    return position ? arguments[*position] : none;
+    return position ? arguments[*position] : none_;
   }
 
   // Undefined if the argument is absent or is no tensor. Its sizes and dtype can still be asked for.
@@ -53,9 +52,11 @@ struct Call {
 
  private:
   static const at::Tensor& tensor_in(const c10::IValue& value) {
-    static const auto& undefined = *new at::Tensor;
-    return value.isTensor() ? value.toTensor() : undefined;
+    return value.isTensor() ? value.toTensor() : undefined_;
   }
+
+  static inline const c10::IValue none_;
+  static inline const auto& undefined_ = *new at::Tensor;
 };
 
 }  // namespace torch_ext::emulator

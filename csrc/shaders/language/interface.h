@@ -8,7 +8,7 @@
 namespace msl {
 
 inline constexpr unsigned kSimdWidth = 32, kMaxThreads = 1024, kMaxVariables = 256;
-inline constexpr unsigned long kStackSize = 1 << 18;
+inline constexpr unsigned long kStackSize = 1 << 19;
 
 struct Size {
   unsigned x, y, z;

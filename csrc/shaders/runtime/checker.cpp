@@ -1,8 +1,13 @@
 #include "shaders/runtime/checker.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
 #include <utility>
 
 #include "shaders/runtime/regions.h"
@@ -24,6 +29,7 @@ unsigned index_in(Stamp stamp) {
 }
 
 std::mutex checker_mutex;
+thread_local bool holds_checker = false;
 Regions regions;
 
 struct {
@@ -227,9 +233,36 @@ Stamp tick() {
   return state.last_barrier = state.group_start + kNextGroup;
 }
 
+// A launch can last for ever, so a fork does not wait for it. If another thread was in one, the child starts
+// afresh, and does not run the destructors of what that thread may have left half changed.
+void forget_launch_of_other_thread() {
+  if (holds_checker) return;
+  if (checker_mutex.try_lock()) return checker_mutex.unlock();
+  std::construct_at(&checker_mutex);
+  regions.unmap_arena();
+  std::construct_at(&regions);
+  std::construct_at(&state);
+  shortcuts = {};
+}
+
+[[maybe_unused]] const int checker_survives_forks =
+    pthread_atfork(nullptr, nullptr, forget_launch_of_other_thread);
+
 }  // namespace
 
-Checker::Checker(Launch& launch) : lock_(checker_mutex) {
+Checker::Turn::Turn() {
+  if (holds_checker)
+    throw std::runtime_error("A signal handler cannot launch a checked shader while it interrupts another");
+  checker_mutex.lock();
+  holds_checker = true;
+}
+
+Checker::Turn::~Turn() {
+  holds_checker = false;
+  checker_mutex.unlock();
+}
+
+Checker::Checker(Launch& launch) {
   if (launch.group_count() >=
       (~Stamp{0} - state.group_start) / kNextGroup) {  // the serial numbers start again
     regions.trim(true);
@@ -311,9 +344,9 @@ MSL_HOOKS(_range, size, , size_t size)
 MSL_EXPORT void __tsan_init() {}
 MSL_EXPORT void __tsan_func_exit() {}
 
-// This sees an endless recursion before it leaves the stack.
+// This keeps room on the stack for the functions above, some of which allocate.
 MSL_EXPORT void __tsan_func_entry(void*) {
-  if (msl::stack_pointer() % msl::kStackSize < msl::kStackSize / 8 && Worker::running())
+  if (Stacks::is_used_up(msl::stack_pointer()) && Worker::running())
     Worker::running()->fail(
         {.kind = "stack", .thread = thread_of(now()), .code = uintptr_t(__builtin_return_address(0)) - 1});
 }

@@ -25,7 +25,10 @@ class Checker {
   void write_back();
 
  private:
-  std::lock_guard<std::mutex> lock_;
+  struct Turn {
+    Turn();
+    ~Turn();
+  } turn_;
 };
 
 }  // namespace torch_ext::shaders

@@ -1,8 +1,12 @@
 #include "shaders/runtime/launch.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <future>
+#include <stdexcept>
 #include <utility>
 
 #include "shaders/runtime/checker.h"
@@ -27,6 +31,10 @@ uint64_t Launch::group_count() const {
   return uint64_t{counts.x} * counts.y * counts.z;
 }
 
+unsigned Launch::stack_count() const {
+  return kernel->cooperates ? group_size.x * group_size.y * group_size.z : 1;
+}
+
 void Launch::run(bool checks, int cores, const std::function<void()>& handle_signals) {
   std::optional<Checker> own_checker;
   if (checks) checker = &own_checker.emplace(*this);
@@ -38,22 +46,32 @@ void Launch::run(bool checks, int cores, const std::function<void()>& handle_sig
   const SignalGuard signals;
   std::vector<std::future<void>> helpers;  // the destructor of each waits for it
   bool may_share = !checks;
+  cores = std::min<int>(cores, Stacks::kMostGuards / stack_count());
+  // One of Python's signal handlers may fork, and the child has no helpers to wait for.
+  pid_t helpers_process = 0;
+  const auto has_lost_helpers = [&] { return !helpers.empty() && getpid() != helpers_process; };
+  const auto let_python_run = [&] {
+    handle_signals();
+    if (has_lost_helpers()) throw std::runtime_error("A forked child cannot finish its parent's launch");
+  };
   try {
     Worker::work_on(*this, kTimeAlone, [&] {
       if (!std::exchange(may_share, false)) {
-        handle_signals();
+        let_python_run();
       } else {
+        helpers_process = getpid();
         for (int i = 1; i < cores && next_group + i <= group_count(); ++i)
           helpers.push_back(std::async(std::launch::async, [this] { Worker::work_on(*this, {}, nullptr); }));
       }
       return kTimeBetweenSignals;
     });
     for (std::future<void>& helper : helpers) {
-      while (helper.wait_for(kTimeBetweenSignals) != std::future_status::ready) handle_signals();
+      while (helper.wait_for(kTimeBetweenSignals) != std::future_status::ready) let_python_run();
       helper.get();
     }
   } catch (...) {
     is_stopped = true;
+    if (has_lost_helpers()) new std::vector(std::move(helpers));
     throw;
   }
   if (checks && !fault) checker->write_back();

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -59,6 +58,7 @@ struct Launch {
 
   msl::Size group_counts() const;
   uint64_t group_count() const;
+  unsigned stack_count() const;  // on each core
 
   // It uses up to `cores` threads, and calls `handle_signals` on this one now and then. That may throw.
   void run(bool checks, int cores, const std::function<void()>& handle_signals);

@@ -72,6 +72,7 @@ class LoadedKernel {
   py::tuple launch(const std::vector<std::tuple<uintptr_t, size_t, bool, bool>>& spans,
                    const std::vector<std::array<size_t, 3>>& tables, Triple grid, Triple group, int cores,
                    const py::function& on_interrupt) const {
+    if (layout_fault_) return py::make_tuple(as_dict(*layout_fault_, image_), py::list());
     Launch launch{
         kernel_, {grid[0], grid[1], grid[2]}, {group[0], group[1], group[2]}, {}, {}, variables_, nullptr,
         image_};
@@ -98,6 +99,7 @@ class LoadedKernel {
                   {},      {},        &layout,   image_};
     py::gil_scoped_release released;
     launch.run(checks_, 1, [] {});
+    if ((layout_fault_ = launch.fault)) return;
     max_threads = std::min(layout.max_threads, msl::kMaxThreads);
     variables_.assign(std::begin(layout.variables), std::end(layout.variables));
     while (!variables_.empty() && variables_.back().size == 0) variables_.pop_back();
@@ -107,6 +109,7 @@ class LoadedKernel {
   bool checks_;
   Span image_;
   std::vector<msl::Variable> variables_;
+  std::optional<Finding> layout_fault_;  // such as a frame too large for the stack. Each launch reports it
 };
 
 }  // namespace

@@ -114,6 +114,10 @@ void Regions::lay_out(const Launch& launch) {
   }
 }
 
+void Regions::unmap_arena() {
+  if (arena_) munmap(reinterpret_cast<void*>(arena_), size_t{1} << kArenaBits);
+}
+
 void Regions::trim(bool everything) {
   size_t bytes = 0;
   for (const Region& region : all_) bytes += region.mapped + 2 * region.cell_capacity * sizeof(Stamp);

@@ -46,6 +46,8 @@ class Regions {
   void lay_out(const Launch& launch);
   // Frees all the memory if that is much, or if told to.
   void trim(bool everything);
+  // For a set that will never be used again.
+  void unmap_arena();
 
   // Null for an address that is near no region.
   Region* find(uintptr_t address) {

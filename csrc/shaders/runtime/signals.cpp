@@ -1,7 +1,10 @@
 #include "shaders/runtime/signals.h"
 
-#include <signal.h>
+#include <pthread.h>
 #include <ucontext.h>
+
+#include <mutex>
+#include <utility>
 
 #include "shaders/runtime/worker.h"
 
@@ -12,6 +15,7 @@ constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE, SIGINT};
 struct sigaction earlier_actions[NSIG];
 std::mutex guards_mutex;
 int guards = 0;
+thread_local int guards_of_this_thread = 0;
 std::atomic<unsigned> interruption_count{0};
 
 #if defined(__x86_64__)
@@ -54,15 +58,34 @@ void on_signal(int number, siginfo_t* info, void* context) {
 #else
   auto &pc = machine.pc, &sp = machine.sp, &fp = machine.regs[29];
 #endif
+  const char* kind = Stacks::is_used_up(sp) ? "stack" : "crash";
   const msl::Context& host =
-      worker->abandon({.kind = "crash", .thread = worker->current_thread(), .code = uintptr_t(pc)});
+      worker->abandon({.kind = kind, .thread = worker->current_thread(), .code = uintptr_t(pc)});
   pc = uintptr_t(host.pc), sp = uintptr_t(host.sp), fp = uintptr_t(host.fp);
 }
+
+void restore_handlers() {
+  for (int number : kSignals) {
+    struct sigaction found;
+    sigaction(number, &earlier_actions[number], &found);
+    if (found.sa_sigaction != on_signal) sigaction(number, &found, nullptr);  // the program set it meanwhile
+  }
+}
+
+// In a forked child, the launches of other threads never end.
+void drop_guards_of_other_threads() {
+  if (std::exchange(guards, guards_of_this_thread) && !guards) restore_handlers();
+  guards_mutex.unlock();
+}
+
+[[maybe_unused]] const int guards_survive_forks =
+    pthread_atfork([] { guards_mutex.lock(); }, [] { guards_mutex.unlock(); }, drop_guards_of_other_threads);
 
 }  // namespace
 
 SignalGuard::SignalGuard() {
   std::lock_guard lock(guards_mutex);
+  ++guards_of_this_thread;
   if (guards++) return;
   struct sigaction action{};
   action.sa_sigaction = on_signal;
@@ -72,12 +95,23 @@ SignalGuard::SignalGuard() {
 
 SignalGuard::~SignalGuard() {
   std::lock_guard lock(guards_mutex);
-  if (--guards) return;
-  for (int number : kSignals) {
-    struct sigaction found;
-    sigaction(number, &earlier_actions[number], &found);
-    if (found.sa_sigaction != on_signal) sigaction(number, &found, nullptr);  // the program set it meanwhile
-  }
+  --guards_of_this_thread;
+  if (--guards == 0) restore_handlers();
+}
+
+SignalStack::SignalStack(std::span<char> memory) {
+  const stack_t stack{.ss_sp = memory.data(), .ss_flags = 0, .ss_size = memory.size()};
+  sigaltstack(&stack, &earlier_stack_);
+  sigset_t faults;
+  sigemptyset(&faults);
+  for (int number : kSignals)
+    if (number != SIGINT) sigaddset(&faults, number);
+  pthread_sigmask(SIG_UNBLOCK, &faults, &earlier_mask_);
+}
+
+SignalStack::~SignalStack() {
+  pthread_sigmask(SIG_SETMASK, &earlier_mask_, nullptr);
+  sigaltstack(&earlier_stack_, nullptr);
 }
 
 unsigned interruptions() {

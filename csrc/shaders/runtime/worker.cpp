@@ -1,21 +1,20 @@
 #include "shaders/runtime/worker.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <bit>
 #include <memory>
-#include <system_error>
+#include <stdexcept>
 #include <utility>
 
 #include "shaders/runtime/checker.h"
+#include "shaders/runtime/signals.h"
 
 namespace torch_ext::shaders {
 namespace {
 
 using msl::kSimdWidth, msl::State, msl::Thread;
 
-constexpr size_t kStacksSize = msl::kMaxThreads * msl::kStackSize;
+constexpr size_t kSignalStackSize = 64 << 10;
 constexpr size_t kThreadgroupMemorySize = 64 << 10;  // twice a Mac's, which leaves room for alignment
 constexpr uint64_t kThreadsToClaim = 4096;
 
@@ -49,16 +48,8 @@ bool is_behind(const Thread& a, const Thread& b) {
 
 }  // namespace
 
-Worker::Worker() : threadgroup_memory_(kThreadgroupMemorySize) {
-  void* memory = mmap(nullptr, kStacksSize + msl::kStackSize, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (memory == MAP_FAILED)
-    throw std::system_error(errno, std::generic_category(), "No room for a shader's stacks");
-  stacks_ =
-      reinterpret_cast<char*>((reinterpret_cast<uintptr_t>(memory) + msl::kStackSize - 1) & -msl::kStackSize);
-  madvise(stacks_, kStacksSize, MADV_NOHUGEPAGE);  // most threads touch one page
-  for (unsigned i = 0; i < msl::kMaxThreads; ++i)
-    threads_[i] = &msl::thread_of_stack(reinterpret_cast<uintptr_t>(stacks_) + i * msl::kStackSize);
+Worker::Worker() : signal_stack_(kSignalStackSize), threadgroup_memory_(kThreadgroupMemorySize) {
+  for (unsigned i = 0; i < msl::kMaxThreads; ++i) threads_[i] = stacks_.thread(i);
 }
 
 Worker* Worker::running() {
@@ -67,9 +58,10 @@ Worker* Worker::running() {
 
 void Worker::work_on(Launch& launch, Clock::duration until_pause, const Pause& pause) {
   const auto give_back = [](Worker* worker) {
-    for (auto& place : idle_workers)
-      if (Worker* none = nullptr; place.compare_exchange_strong(none, worker)) return;
-    munmap(worker->stacks_, kStacksSize);
+    if (!Stacks::has_too_many_guards()) {
+      for (auto& place : idle_workers)
+        if (Worker* none = nullptr; place.compare_exchange_strong(none, worker)) return;
+    }
     delete worker;
   };
   std::unique_ptr<Worker, decltype(give_back)> worker;
@@ -81,6 +73,7 @@ void Worker::work_on(Launch& launch, Clock::duration until_pause, const Pause& p
 }
 
 void Worker::run(const Pause& pause) {
+  stacks_.guard(launch_->stack_count());
   place_variables();
   group_ = {launch_->grid,
             launch_->group_size,
@@ -96,9 +89,12 @@ void Worker::run(const Pause& pause) {
   if (!start_group()) return;
   for (msl::Context* next = &link(std::exchange(at_barrier_[0], 0))->context;; next = &paused_) {
     is_paused_ = false;
-    running_worker = this;
-    msl::switch_context(&host_, next);
-    running_worker = nullptr;
+    {
+      const SignalStack signal_stack(signal_stack_);
+      running_worker = this;
+      msl::switch_context(&host_, next);
+      running_worker = nullptr;
+    }
     if (!is_paused_) return;
     next_pause_ = Clock::now() + pause();
   }
@@ -184,6 +180,7 @@ Thread* Worker::link(unsigned chosen) {
 }
 
 Thread* Worker::advance() {
+  if (Stacks::is_used_up(msl::stack_pointer())) fail({.kind = "stack", .thread = current_thread()});
   at_collective_ |= std::exchange(group_.arrived[unsigned(State::kAtCollective)], 0);
   at_barrier_[simd_] |= std::exchange(group_.arrived[unsigned(State::kAtBarrier)], 0);
   if (at_collective_) return run_collective();
@@ -271,15 +268,11 @@ ThreadId Worker::current_thread() const {
   return launch_->checker ? launch_->checker->current_thread() : ThreadId{int64_t(group_index_)};
 }
 
-bool Worker::is_on_stacks(const void* address) const {
-  return size_t(static_cast<const char*>(address) - stacks_) < kStacksSize;
-}
-
 msl::Space Worker::space_of(const void* address) const {
   const auto is_within = [&](const void* start, size_t size) {
     return uintptr_t(address) - uintptr_t(start) < size;
   };
-  if (is_on_stacks(address)) return msl::Space::thread;
+  if (stacks_.holds(address)) return msl::Space::thread;
   for (size_t i = 0; i < variables_.size(); ++i)
     if (is_within(variables_[i], launch_->variables[i].size)) return msl::Space::threadgroup;
   for (size_t i = 0; i < launch_->spans.size(); ++i)

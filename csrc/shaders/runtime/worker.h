@@ -8,6 +8,7 @@
 #include <chrono>
 
 #include "shaders/runtime/launch.h"
+#include "shaders/runtime/stacks.h"
 
 namespace torch_ext::shaders {
 
@@ -43,11 +44,10 @@ class Worker {
   msl::Thread* run_collective();
   void check_barrier();
   [[noreturn]] void leave();
-  bool is_on_stacks(const void* address) const;
   msl::Thread** lanes() { return &threads_[simd_ * msl::kSimdWidth]; }
 
-  char* stacks_;
-  std::vector<char> threadgroup_memory_;
+  Stacks stacks_;
+  std::vector<char> signal_stack_, threadgroup_memory_;
   std::array<msl::Thread*, msl::kMaxThreads> threads_;
 
   Launch* launch_ = nullptr;

@@ -4,15 +4,13 @@ import ctypes
 import functools
 import os
 import re
-import subprocess
-import tempfile
 import threading
-from pathlib import Path
 from typing import Any
 
 from ..._native import recipe
 from ..._native.build import find_compiler
 from ..._torch import c_interface
+from . import tools
 from .library import Library
 
 _OWN = recipe.SOURCE_ROOT / "shaders" / "ahead_of_time" / "functions.h"
@@ -41,8 +39,8 @@ def supply_functions() -> None:
             addresses = ", ".join(f"&{parameter}" for parameter in _parameters[name])
             code += f'extern "C" AOTITorchError {name}({parameters})'
             code += f"{{ return pass_to_python(__func__, {{{addresses}}}); }}\n"
-    with tempfile.TemporaryDirectory() as scratch:
-        path = str(Path(scratch, "functions.so"))
+    with tools.scratch_folder() as scratch:
+        path = str(scratch / "functions.so")
         command = [
             *find_compiler(),
             "-std=c++20",
@@ -55,7 +53,7 @@ def supply_functions() -> None:
             "-o",
             path,
         ]
-        done = subprocess.run(command, input=code, capture_output=True, text=True)
+        done = tools.run(command, code)
         if done.returncode:
             raise RuntimeError(
                 f"torch_ext could not build AOTInductor's mps functions:\n{done.stderr[-2000:]}"

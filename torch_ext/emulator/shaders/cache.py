@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from pathlib import Path
 
 from ... import _native
@@ -27,9 +26,10 @@ def find_or_compile(source: str, mode: Mode) -> tuple[Path, dict[str, KernelInfo
         if library.stat().st_size == stored["size"]:
             return library, {name: KernelInfo(**info) for name, info in stored["kernels"].items()}
     from .compiler import compile_library
+    from .tools import scratch_folder
 
     library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix="busy-") as folder:
+    with scratch_folder(library.parent) as folder:
         built, described = Path(folder, library.name), Path(folder, index.name)
         kernels = compile_library(source, mode, runtime, built)
         infos = {name: dataclasses.asdict(info) for name, info in kernels.items()}

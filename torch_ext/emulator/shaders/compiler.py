@@ -1,12 +1,11 @@
 """Compiles a shader with the host's compiler."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 from ..._native import recipe
 from ..._native.build import find_compiler
+from . import tools
 from .errors import SOURCE_NAME, CompileError
 from .product import KernelInfo, Mode, options_for
 from .translation import translate
@@ -66,15 +65,7 @@ def compile_library(source: str, mode: Mode, runtime: Path, target: Path) -> dic
 
 
 def _run(options: list[str], text: str, folder: Path, linking: list[str] | None = None) -> str:
-    done = subprocess.run(
-        [*find_compiler(), *_COMMON, *options, "-x", "c++", "-", *(linking or ())],
-        input=text,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        cwd=folder,
-        env=os.environ | {"LC_ALL": "C"},
-    )
+    done = tools.run([*find_compiler(), *_COMMON, *options, "-x", "c++", "-", *(linking or ())], text, folder)
     if done.returncode:
         raise _error_in(done.stderr)
     return done.stdout

@@ -1,13 +1,13 @@
 """Puts into words the mistakes that the runtime finds in a kernel."""
 
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._guest import ignoring
 from .. import reports
+from . import tools
 from .arguments import Size
 from .errors import SOURCE_NAME, line_of
 
@@ -63,7 +63,8 @@ class Launch:
         if kind == "memory":
             return MemoryError(f"There is no memory left to check kernel '{self.kernel}'")
         what = {
-            "stack": "has run out of stack, by deep recursion or large arrays.",
+            "stack": "has run out of stack, by deep recursion or large arrays. The emulated mps device gives "
+            "a thread 400 KiB. Keep larger data in a buffer.",
             "return": "has reached the end of a function that should return a value.",
             "crash": "used an invalid address. Set TORCH_EXT_MPS_SHADER_CHECKS=1 to learn more.",
         }
@@ -121,12 +122,7 @@ class Launch:
         key = self.library, code
         if code and key not in _lines:
             with ignoring(OSError):
-                output = subprocess.run(
-                    ["addr2line", "-i", "-e", self.library, hex(code)],
-                    capture_output=True,
-                    text=True,
-                    errors="replace",
-                ).stdout
+                output = tools.run(["addr2line", "-i", "-e", str(self.library), hex(code)]).stdout
                 _lines[key] = int(match[1]) if (match := re.search(rf"{SOURCE_NAME}:(\d+)", output)) else 0
         line = _lines.get(key)
         return f"\n  line {line}: {line_of(self.source, line)}" if line else ""

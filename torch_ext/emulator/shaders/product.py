@@ -34,6 +34,7 @@ def options_for(mode: Mode) -> list[str]:
         "-fno-rtti",
         "-fno-threadsafe-statics",
         "-fno-stack-protector",
+        "-fstack-clash-protection",  # see csrc/shaders/runtime/stacks.h
     ]
     # What is undefined in C++ and common in shaders must not be optimized away.
     options += [
