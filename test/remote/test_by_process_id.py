@@ -1,5 +1,6 @@
 """``torch-ext capture PID`` and ``torch-ext where``. They are aimed only at the test and its children."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -17,7 +19,7 @@ from cli.conftest import cli  # noqa: F401
 from remote.jobs import environment, free_ports, wait_for
 
 import torch_ext
-from torch_ext.remote import invitation, local
+from torch_ext.remote import invitation, local, processes, protocol, visit
 from torch_ext.remote.server import Server
 
 CAN_ATTACH = hasattr(sys, "remote_exec") and (sys.platform == "linux" or os.geteuid() == 0)
@@ -178,6 +180,76 @@ def test_a_job_needs_no_preparation_and_nothing_of_ours_stays_running(start, cli
     job.tell("")
     wait_for(lambda: visits() == [] and ours(job) == [])
     assert job.ends_quietly()
+
+
+@attaches
+def test_a_worker_that_is_forked_while_we_attach_can_import(start, cli):  # noqa: F811
+    job = start("""
+        import os, threading, time, warnings, torch
+
+        def trace(frame, *_):
+            if frame.f_globals.get("__name__") == "numpy.random" and not inside.is_set():
+                inside.set()
+                forking.wait()
+                time.sleep(0.2)  # a fork that does not wait happens now
+
+        def fork(fork=os.fork):
+            forking.set()
+            return fork()
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        inside, forking, os.fork = threading.Event(), threading.Event(), fork
+        threading.settrace(trace)
+        print("ready", flush=True)
+        while not inside.wait(0.01):
+            pass
+        loader = torch.utils.data.DataLoader([7], num_workers=1, multiprocessing_context="fork", timeout=60)
+        print(*loader, flush=True)
+        while True:
+            torch.ones(1), time.sleep(0.005)
+    """)
+    assert cli("capture", job.pid, "--duration-ms", 100).status == 0
+    assert job.stdout.readline() == "tensor([7])\n"
+
+
+@attaches
+def test_clients_whose_requests_replace_each_other_are_all_served(start, cli, visits, monkeypatch):  # noqa: F811
+    job = start()
+    job.tell("hangs = True; step(); hangs = False")
+    job.wait_until_it_hangs()
+    for _ in range(2):  # these give up, and leave their folders to the job
+        assert "ran no Python" in cli("capture", job.pid, "--timeout-s", 0.1).err
+    sent, send = [], sys.remote_exec
+    monkeypatch.setattr(sys, "remote_exec", lambda *arguments: sent.append(send(*arguments)))
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        targets = [stack.enter_context(processes.reaching(True, 120))(str(job.pid)) for _ in range(3)]
+        opening = [pool.submit(target.open) for target in targets]
+        wait_for(lambda: len(sent) == 3)
+        job.tell("")
+        first, second, third = (stack.enter_context(contextlib.closing(own.result())) for own in opening)
+
+        request = protocol.write_request(protocol.Request(500_000, 0, 2, 1, b"first"))
+        capture = pool.submit(first.call, "Profile", request, 120)
+        wait_for(lambda: is_recording(job))
+        for other in (second, third):
+            with pytest.raises(protocol.CallError, match="busy with another client's capture"):
+                other.call("Profile", request, 120)
+        with contextlib.closing(targets[0].open()) as channel:
+            channel.call("Terminate", protocol.encode("TerminateRequest", session_id=b"first"), 120)
+        assert capture.result()
+    wait_for(lambda: visits() == [] and ours(job) == [])
+    assert job.ends_quietly()
+
+
+def test_a_job_does_not_trust_a_request_in_a_folder_that_others_can_write(tmp_path):
+    (tmp_path / visit.REQUEST).write_text('["package", true]')
+    tmp_path.chmod(0o777)
+    with pytest.raises(PermissionError):
+        visit._claim(str(tmp_path))
+    tmp_path.chmod(0o700)
+    assert visit._claim(str(tmp_path)) == ("package", True)
+    with pytest.raises(FileNotFoundError):
+        visit._claim(str(tmp_path))
 
 
 def is_recording(job):

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import socket
+import sys
 
 import pytest
 from remote.jobs import free_ports, run_script
@@ -50,8 +51,9 @@ def test_a_fork_at_the_worst_moment_inherits_no_socket(tmp_path):
             thread.join()
         print(*inherited)
     """
-    # The listener and the two ends of a connection, each made and closed.
-    assert run_script(tmp_path, source).stdout.split() == ["0"] * 8
+    # Two listeners, the two ends of a connection, and on Linux the socket that asks for the client's user.
+    # Each is made and closed.
+    assert run_script(tmp_path, source).stdout.split() == ["0"] * (10 if sys.platform == "linux" else 8)
 
 
 def test_a_fork_goes_ahead_when_a_socket_is_stuck(tmp_path):

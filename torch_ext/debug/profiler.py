@@ -31,7 +31,8 @@ def start_server(port: int, only_on_master: bool = True, *, host: str = "127.0.0
     Args:
         port: Where to listen. 0 takes any free port.
         only_on_master: Start nothing where ``LOCAL_RANK`` is above 0.
-        host: The address to listen on. Whoever can reach it can profile the job: there is no authentication.
+        host: The address to listen on. Through loopback, only the job's user and root are served. Whoever
+            reaches any other address can profile the job: there is no authentication.
 
     Returns:
         The server, or None on another local rank. Keep it: it stops when it is garbage collected, or at its

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .. import _forks
 from ..formats.logdir import PROFILE_SUFFIX, XSPACE_SUFFIX
 from . import protocol
 from .addresses import Target
@@ -42,7 +43,8 @@ def capture(
                     channels.append(channel)
                     _wait_until_ready(channel)
                 finally:
-                    all_ready.wait()
+                    with _forks.allowed():
+                        all_ready.wait()
                 silence_s = (delay_ms + request.duration_ms) / 1000 + FINISH_S
                 reply = channel.call("Profile", protocol.write_request(request), silence_s)
             response = protocol.decode("ProfileResponse", reply)
@@ -58,12 +60,13 @@ def capture(
             failures[address] = "failed", f"{type(error).__name__}: {error}"
 
     all_ready = threading.Barrier(len(addresses), action=choose_start)
-    threads = [threading.Thread(target=ask, args=[address], daemon=True) for address in addresses]
+    threads = [_forks.thread(ask, address, name="profiler client") for address in addresses]
     try:
         for thread in threads:
             thread.start()
-        for thread in threads:
-            thread.join()
+        with _forks.allowed():
+            for thread in threads:
+                thread.join()
     finally:  # after Ctrl-C, hanging up ends the captures
         all_ready.abort()
         for channel in list(channels):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from .. import _forks
 from ..formats.files import PathLike
 from ..formats.logdir import Logdir, Run
 from . import attempt, protocol
@@ -103,7 +104,7 @@ class Tracer:
             self._capture([address for address in self._addresses if address in answered])
 
     def _save(self, name: str, data: bytes) -> None:
-        with self._run_lock:
+        with _forks.holding(self._run_lock):
             self._run = self._run or self._logdir.new_run(time.time())
         self._run.write(name, [data])
 
@@ -130,15 +131,19 @@ def run_detached(tracer: Tracer) -> Future[str]:
     def work() -> None:
         try:
             # A script that has ended waits for the capture in progress, but for no retry.
-            future.set_result(tracer.run(should_go_on=threading.main_thread().is_alive))
+            folder = tracer.run(should_go_on=threading.main_thread().is_alive)
+            with _forks.allowed():  # this runs the job's callbacks
+                future.set_result(folder)
         except Exception as error:
             _log.warning("trace_detached failed. %s", error)  # torch_xla's scripts never read the future
-            future.set_exception(error)
+            with _forks.allowed():
+                future.set_exception(error)
 
-    threading.Thread(target=work, name="torch_ext profiler client", daemon=False).start()
+    _forks.thread(work, name="profiler client", daemon=False).start()
     return future
 
 
+@_forks.allowed()
 def _sleep_until(moment: float, should_go_on: Callable[[], bool]) -> bool:
     while should_go_on() and (left := moment - time.monotonic()) > 0:
         time.sleep(min(left, 0.05))

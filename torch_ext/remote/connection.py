@@ -9,6 +9,7 @@ import h2.connection
 import h2.events
 import h2.exceptions
 
+from .. import _forks
 from .protocol import CallError, Chunks, Status
 from .sockets import Socket
 
@@ -60,7 +61,7 @@ class Connection:
 
     def receive(self, data: bytes) -> list[Message]:
         """Gives the messages that these bytes complete, or show to be too long."""
-        with self._changed:
+        with _forks.holding(self._changed):
             messages = [message for event in self.http.receive_data(data) if (message := self._handle(event))]
             self._flush()
             self._changed.notify_all()
@@ -89,20 +90,21 @@ class Connection:
         return None
 
     def send_headers(self, stream: int, headers: dict[str, str], is_last: bool = False) -> None:
-        with self._changed:
+        with _forks.holding(self._changed):
             self.http.send_headers(stream, list(headers.items()), end_stream=is_last)
             self._flush()
 
     def send_message(self, stream: int, chunks: Chunks, is_last: bool = False) -> None:
         """Waits wherever the peer has no room for more."""
         room = 0
-        with self._changed:
+        with _forks.holding(self._changed):
             for rest in [memoryview(prefix(sum(map(len, chunks)))), *(memoryview(each) for each in chunks)]:
                 while rest:
                     if room == 0:
                         self._flush()
-                        self._changed.wait(0)  # gives the reading thread a turn
-                        self._changed.wait_for(lambda: self._room(stream) > 0)
+                        with _forks.allowed():
+                            self._changed.wait(0)  # gives the reading thread a turn
+                            self._changed.wait_for(lambda: self._room(stream) > 0)
                         room = self._room(stream)
                     size = min(room, self.http.max_outbound_frame_size, len(rest))
                     self.http.send_data(stream, bytes(rest[:size]))
@@ -122,7 +124,7 @@ class Connection:
 
     def close(self) -> None:
         self.socket.hang_up()
-        with self._changed:
+        with _forks.holding(self._changed):
             self.socket.close()
             self._changed.notify_all()
             for message in list(self.unanswered.values()):

@@ -3,6 +3,7 @@
 import os
 import threading
 
+from .. import _forks
 from ..capture import identity
 from ..capture.options import Options
 from ..capture.recording import Recording
@@ -18,14 +19,14 @@ _trace: tuple[int, Logdir, Pipeline] | None = None  # with the process that star
 
 def start_trace(log_dir: PathLike) -> None:
     global _trace
-    with _lock:
+    with _forks.holding(_lock):
         options = Options(device_spans=identity.has_mps())
         _trace = os.getpid(), Logdir(log_dir), Pipeline(Recording(options).start().stop)
 
 
 def stop_trace() -> str:
     global _trace
-    with _lock:
+    with _forks.holding(_lock):
         if _trace is None or _trace[0] != os.getpid():
             raise RuntimeError("No profile started")
         _, logdir, capture = _trace
@@ -36,3 +37,12 @@ def stop_trace() -> str:
         _trace = None
     run.write(process_name(metadata) + XSPACE_SUFFIX, encode_xspace(events, metadata))
     return run.location
+
+
+def _renew_lock() -> None:
+    """A fork does not wait for the build of the recorder."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,23 +1,31 @@
-"""Asks a process, through ``sys.remote_exec``, to run a server for as long as we hold a connection open."""
+"""Asks a process, through ``sys.remote_exec``, to run a server for as long as we hold a connection open.
+
+A process keeps only the latest request that it has not yet run. So clients take turns at sending, and each
+one's script also serves those whose requests it replaces.
+"""
 
 import contextlib
+import fcntl
+import json
 import os
 import shutil
 import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from .. import _forks
 from . import local, sockets, visit
 from .protocol import CallError, Status, refusal
 
 SET_THE_VARIABLE = "Start the job with TORCH_EXT_PROFILER_PORT set to a free port"
 _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _POLL_S = 0.1
-_LEAVE_S = 10.0
+_LEAVE_S = _TURN_S = 10.0
 
 
 class StuckError(CallError):
@@ -27,22 +35,18 @@ class StuckError(CallError):
 class Invitation:
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
-        self._folder = Path(tempfile.mkdtemp(prefix="torch_ext-visit-", dir=local.SHARED_FOLDER))
+        self._prefix = f"torch_ext-visit-{process.pid}-"
+        self._folder = Path(tempfile.mkdtemp(prefix=self._prefix, dir=local.SHARED_FOLDER))
         self._door = socket.socket(socket.AF_UNIX)
         self._lease: socket.socket | None = None
         self._is_pending = self._is_serving = False
 
     def send(self, records: bool, patience_s: float) -> None:
         """Returns once the server is up. That takes minutes if the job has to build the recorder."""
-        script = self._folder / visit.SCRIPT
-        call = f"start({str(self._folder)!a}, {str(Path(visit.__file__).parents[1])!a}, {records})"
-        script.write_text(f"{Path(visit.__file__).read_text()}\n{call}\n")
         self._door.bind(str(self._folder / visit.LEASE))
         self._door.listen()
-        if os.geteuid() == 0:  # the folder goes last, so that its new owner cannot swap a file before that
-            for path in (script, self._folder / visit.LEASE, self._folder):
-                os.chown(path, self._process.uids().effective, -1)
-        self._run(script)
+        with _turn_at(self._process.pid):
+            self._run(self._write(records))
         self._lease = self._accept(patience_s)
         if (answer := self._answer(self._lease)) != visit.READY:
             raise refusal(answer.decode(errors="replace").strip() or "it has ended")
@@ -62,6 +66,19 @@ class Invitation:
         # A job that finds the script gone prints an error. If it runs the script later, that cleans up.
         if not (self._is_pending and is_alive(self._process)):
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _write(self, records: bool) -> Path:
+        script, request = self._folder / visit.SCRIPT, self._folder / visit.REQUEST
+        request.write_text(json.dumps([str(Path(visit.__file__).parents[1]), records]))
+        # A job deletes each request that it has read. It checks who owns a folder before it trusts it.
+        folders = local.SHARED_FOLDER.glob(f"{self._prefix}*")
+        waiting = [str(folder) for folder in folders if os.path.lexists(folder / visit.REQUEST)]
+        call = f"start({waiting!a}, {Path(_forks.__file__).read_text()!a})"
+        script.write_text(f"{Path(visit.__file__).read_text()}\n{call}\n")
+        if os.geteuid() == 0:  # the folder goes last, so that its new owner cannot swap a file before that
+            for path in (script, request, self._folder / visit.LEASE, self._folder):
+                os.chown(path, self._process.uids().effective, -1)
+        return script
 
     def _run(self, script: Path) -> None:
         pid = self._process.pid
@@ -106,6 +123,22 @@ class Invitation:
             with contextlib.suppress(TimeoutError):
                 return lease.recv(4096)
         return b""
+
+
+@contextlib.contextmanager
+def _turn_at(pid: int) -> Iterator[None]:
+    """Locks a folder that only those who may attach can open. A client that is stuck is not waited for."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # sending gives the better error
+            descriptor = os.open(f"/proc/{pid}/fd" if psutil.LINUX else local.own_folder(), os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            deadline = time.monotonic() + _TURN_S
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(_POLL_S / 10)
+        yield
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import threading
 import time
@@ -11,8 +12,9 @@ from urllib.parse import quote
 import h2.exceptions
 from h2.settings import SettingCodes
 
+from .. import _forks
 from .._guest import ignoring
-from . import protocol, sockets
+from . import peers, protocol, refusals, sockets
 from .connection import SILENCE_S, Connection, Message
 from .protocol import CallError, Chunks, Status
 from .service import Service
@@ -50,30 +52,52 @@ class Listener:
         for peer, thread in self._peers.copy().items():
             peer.socket.hang_up()
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(timeout=5)
+                with _forks.allowed():
+                    thread.join(timeout=5)
         self._service.wait()
 
     def _accept(self) -> None:
+        refused = refusals.Refusals()
         while self.is_running:
+            refused.drop_those_due_by(time.monotonic())
             try:
-                listening = sockets.first_with_a_client(self._sockets, SILENCE_S)
-                peer = Connection(listening.accept(0), False, protocol.MAX_REQUEST_BYTES)
+                timeout_s = refusals.WAIT_S if refused.waiting else SILENCE_S
+                for sock in sockets.readable([*refused.waiting, *self._sockets], timeout_s):
+                    if sock in self._sockets:
+                        self._admit(sock.accept(0), refused)
+                    else:
+                        refused.answer(sock)
             except OSError as error:
-                if error.errno == errno.EBADF and self.is_running:
+                if error.errno == errno.EBADF and refused.waiting:  # it may have been one of theirs
+                    refused.drop_those_due_by(math.inf)
+                elif error.errno == errno.EBADF and self.is_running:
                     _log.warning("The job has closed the profiler server's socket.")
-                    return self.stop()
-                time.sleep(0.05)  # with no descriptor free, a waiting client would make this loop spin
-                continue
-            if len(peers := self._peers.copy()) >= MAX_CONNECTIONS:
-                quietest = min(peers, key=lambda each: (bool(each.unanswered), each.socket.last_used))
-                quietest.socket.hang_up()
-                peers[quietest].join()
-            try:
-                self._peers[peer] = _thread(self._serve, peer)
-                self._peers[peer].start()
-            except RuntimeError:  # the process has no thread to spare
-                self._peers.pop(peer)
-                peer.close()
+                    self.stop()
+                else:
+                    with _forks.allowed():
+                        time.sleep(
+                            0.05
+                        )  # with no descriptor free, a waiting client would make this loop spin
+        refused.drop_those_due_by(math.inf)
+
+    def _admit(self, sock: sockets.Socket, refused: refusals.Refusals) -> None:
+        try:
+            if not peers.is_served(sock.checked()):
+                return refused.add(sock)
+        except OSError:
+            return sock.close()
+        if len(connected := self._peers.copy()) >= MAX_CONNECTIONS:
+            quietest = min(connected, key=lambda each: (bool(each.unanswered), each.socket.last_used))
+            quietest.socket.hang_up()
+            with _forks.allowed():
+                connected[quietest].join()
+        peer = Connection(sock, False, protocol.MAX_REQUEST_BYTES)
+        try:
+            self._peers[peer] = _thread(self._serve, peer)
+            self._peers[peer].start()
+        except RuntimeError:  # the process has no thread to spare
+            self._peers.pop(peer)
+            peer.close()
 
     def _serve(self, peer: Connection) -> None:
         try:
@@ -127,4 +151,4 @@ def _refuse(message: Message) -> Chunks:
 
 
 def _thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    return threading.Thread(target=work, args=arguments, name="torch_ext profiler server", daemon=True)
+    return _forks.thread(work, *arguments, name="profiler server")

@@ -12,11 +12,16 @@ from . import sockets
 SHARED_FOLDER = Path("/tmp")
 
 
-def listen(port: int) -> sockets.Socket:
-    """Beside the server on ``port``. Raises OSError."""
+def own_folder() -> Path:
+    """Made if need be. Raises OSError."""
     with ignoring(FileExistsError):
         _folder(os.geteuid()).mkdir(0o700)
-    path = _checked_folder(os.geteuid()) / f"{os.getpid()}-{port}.sock"
+    return _checked_folder(os.geteuid())
+
+
+def listen(port: int) -> sockets.Socket:
+    """Beside the server on ``port``. Raises OSError."""
+    path = own_folder() / f"{os.getpid()}-{port}.sock"
     path.unlink(missing_ok=True)  # left by a killed job that had the same id
     return sockets.listen_at(str(path))
 

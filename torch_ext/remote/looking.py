@@ -9,6 +9,7 @@ import traceback
 
 import psutil
 
+from .. import _forks
 from .._torch import collectives
 from .._torch.patching import attempt
 from .whereabouts import Collective, Span, Stacks, Thread, Whereabouts, as_text, watch
@@ -18,7 +19,8 @@ _SHOWN_KINDS = ("step", "module", "annotation", "op", "runtime")
 
 def look(watch_s: float, ended: threading.Event) -> Whereabouts:
     before = _cpu_times()
-    threads, watched_ns = watch(_stacks, watch_s, ended)
+    with _forks.allowed():
+        threads, watched_ns = watch(_stacks, watch_s, ended)
     found = Whereabouts(os.getpid(), watched_ns, threads, as_text(socket.gethostname()))
     attempt("The capture could not be read", found.notes, _add_capture, found)
     attempt("Collectives are not shown", found.notes, _add_collectives, found)
@@ -31,6 +33,7 @@ def look(watch_s: float, ended: threading.Event) -> Whereabouts:
     return found
 
 
+@_forks.held_off()
 def _stacks() -> Stacks:
     """Keeps no frame, since a frame keeps its tensors alive."""
     known = {thread.ident: thread for thread in threading.enumerate()}

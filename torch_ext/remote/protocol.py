@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from .. import _forks
+
 SERVICE = "/tensorflow.ProfilerService/"
 WHERE = "/torch_ext.Job/Where"  # our own call, whose messages are the JSON of whereabouts.py
 XSPACE_TOOL = "xplane.pb"
@@ -46,6 +48,7 @@ class Status(enum.IntEnum):
     UNKNOWN = 2
     INVALID_ARGUMENT = 3
     ALREADY_EXISTS = 6  # busy
+    PERMISSION_DENIED = 7
     RESOURCE_EXHAUSTED = 8
     UNIMPLEMENTED = 12
     INTERNAL = 13
@@ -78,6 +81,11 @@ class Order:
 
     def __init__(self, request: Request) -> None:
         self.request, self.ended, self.cancelled = request, threading.Event(), False
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it was ended before the time was up."""
+        with _forks.allowed():
+            return self.ended.wait(seconds)
 
     def cancel(self) -> None:
         self.cancelled = True

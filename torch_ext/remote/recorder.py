@@ -11,7 +11,7 @@ import pyarrow as pa
 from .. import _native
 from ..capture import identity
 from ..capture.options import Options
-from ..capture.recording import BusyError, Recording, current
+from ..capture.recording import BusyError, Recording, current, is_busy
 from ..events import schema
 from ..events.columns import numbers, put, text
 from ..events.metadata import Metadata
@@ -51,7 +51,7 @@ def _options(request: Request) -> Options:
 def capture(order: Order) -> Chunks:
     """Waits for the start, records, and encodes the reply."""
     request = order.request
-    if order.ended.wait(max(0, request.start_unix_ns - time.time_ns()) / 1e9):
+    if order.wait(max(0, request.start_unix_ns - time.time_ns()) / 1e9):
         return [protocol.encode("ProfileResponse", empty_trace=True)]
     rows, metadata = _record(order)
     _check(order)
@@ -70,7 +70,7 @@ def _record(order: Order) -> tuple[pa.Table, Metadata]:
     except BusyError:
         return _record_beside_layers(order)
     try:
-        order.ended.wait(order.request.duration_ms / 1000)
+        order.wait(order.request.duration_ms / 1000)
         _check(order)
         rows, metadata = recording.stop()
     except BusyError:
@@ -86,11 +86,13 @@ def _record(order: Order) -> tuple[pa.Table, Metadata]:
 
 
 def _record_beside_layers(order: Order) -> tuple[pa.Table, Metadata]:
-    wait = functools.partial(order.ended.wait, order.request.duration_ms / 1000)
+    wait = functools.partial(order.wait, order.request.duration_ms / 1000)
     with contextlib.suppress(BusyError):
         if (running := current()) is not None:
             return running.record_ops_beside(_options(order.request), wait)
-    raise CallError(Status.ALREADY_EXISTS, "the process is running a profile of its own")
+    # Each client that attaches has a server of its own, which does not know of the others' captures.
+    doing = "running a profile of its own" if is_busy() else "busy with another client's capture"
+    raise CallError(Status.ALREADY_EXISTS, f"the process is {doing}")
 
 
 def _check(order: Order) -> None:

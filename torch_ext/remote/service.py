@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from types import ModuleType
 
+from .. import _forks
 from . import protocol
 from .connection import Message
 from .protocol import CallError, Chunks, Order, Status
@@ -14,6 +15,7 @@ _READY_WAIT_S = 4.0
 _EXIT_WAIT_S = 5.0
 
 
+@_forks.held_off()
 def load_recorder() -> ModuleType:
     """Loads all that a capture needs, which may build the compiled library."""
     from . import recorder
@@ -60,9 +62,10 @@ class Service:
         """Answers once a capture could start on time. Our client asks this before it names the moment."""
         with _alone(self._monitoring, "another client"):
             if not (self._loading and self._loading.is_alive()):
-                self._loading = threading.Thread(target=_load, name="torch_ext profiler loader", daemon=True)
+                self._loading = _forks.thread(_load, name="profiler loader")
                 self._loading.start()
-            self._loading.join(_READY_WAIT_S)
+            with _forks.allowed():
+                self._loading.join(_READY_WAIT_S)
             if self._loading.is_alive():
                 raise CallError(Status.ALREADY_EXISTS, "the process is busy loading or building its recorder")
         return [protocol.encode("MonitorResponse", data=b"torch_ext is ready to capture.\n")]
@@ -90,7 +93,8 @@ class Service:
         """Lets a cancelled call leave compiled code, in which the interpreter's exit would abort it."""
         for thread in [self._capturing, *self._looking]:
             if thread and thread is not threading.current_thread():
-                thread.join(_EXIT_WAIT_S)
+                with _forks.allowed():
+                    thread.join(_EXIT_WAIT_S)
 
 
 @contextlib.contextmanager

@@ -8,21 +8,19 @@ import errno
 import os
 import select
 import socket
-import threading
 import time
 from collections.abc import Sequence
 
+from .. import _forks
 from .._guest import ignoring
 
 # A job may have restored SIGPIPE's default, with which a write to a vanished peer would kill it.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 # With these, a peer that vanishes without a word is noticed in about 25 seconds.
 _TCP = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
-_FORK_WAIT_S = 1.0  # a finalizer may run under the lock and block, and a stray socket is better than a hang
 
+# Forks are held off while a descriptor is open but not in here, so that no child inherits one.
 _open: set["Socket"] = set()
-# Held while a descriptor is open but not in `_open`, and across fork(), so that no child inherits one.
-_changing = threading.RLock()
 
 
 class Socket:
@@ -54,14 +52,16 @@ class Socket:
         """Python's own time-outs would use the descriptor after their wait, with no check."""
         poll = select.poll()
         poll.register(self.descriptor(), event)
-        if not poll.poll(timeout_s * 1000):
+        with _forks.allowed():
+            is_ready = poll.poll(timeout_s * 1000)
+        if not is_ready:
             raise TimeoutError(f"no answer in {timeout_s:.0f} s")
         self.last_used = time.monotonic()
         return self.checked()
 
     def accept(self, timeout_s: float) -> "Socket":
         sock = self.wait(select.POLLIN, timeout_s)
-        with _changing:
+        with _forks.held_off():
             return Socket(sock.accept()[0])
 
     def receive(self, size: int, timeout_s: float) -> bytes:
@@ -78,7 +78,7 @@ class Socket:
             self.checked().shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        with _changing, ignoring(OSError):
+        with _forks.held_off(), ignoring(OSError):
             _open.discard(self)
             self.checked().close()
 
@@ -87,20 +87,20 @@ def listen(host: str, port: int) -> Socket:
     # One address only: falling back from IPv4 to IPv6 would hide that the port is taken.
     found = socket.getaddrinfo(host.strip("[]") or None, port, 0, socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    with _changing:
+    with _forks.held_off():
         return Socket(socket.create_server(address[:2], family=family))
 
 
 def listen_at(path: str) -> Socket:
     """The caller removes the file. A forked child, which closes the socket, must not."""
-    with _changing:
+    with _forks.held_off():
         sock = Socket(socket.create_server(path, family=socket.AF_UNIX))
     sock.path = path
     return sock
 
 
 def connect_to(path: str) -> Socket:
-    with _changing:
+    with _forks.held_off():
         sock = Socket(socket.socket(socket.AF_UNIX))
     if code := sock.checked().connect_ex(path):
         sock.close()
@@ -108,18 +108,19 @@ def connect_to(path: str) -> Socket:
     return sock
 
 
-def first_with_a_client(listening: Sequence[Socket], timeout_s: float) -> Socket:
-    """Or any of them, once the time is up."""
-    poll, by_descriptor = select.poll(), {sock.descriptor(): sock for sock in listening}
+def readable(watched: Sequence[Socket], timeout_s: float) -> list[Socket]:
+    """Waits until there is one, or the time is up."""
+    poll, by_descriptor = select.poll(), {sock.descriptor(): sock for sock in watched}
     for descriptor in by_descriptor:
         poll.register(descriptor, select.POLLIN)
-    return next((by_descriptor[descriptor] for descriptor, _ in poll.poll(timeout_s * 1000)), listening[0])
+    with _forks.allowed():
+        return [by_descriptor[descriptor] for descriptor, _ in poll.poll(timeout_s * 1000)]
 
 
 def connect(host: str, port: int, timeout_s: float) -> Socket:
     """Not ``socket.create_connection``, whose socket a child would inherit for as long as it waits."""
     for family, *_, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-        with _changing:
+        with _forks.held_off():
             sock = Socket(socket.socket(family))
         try:
             if (code := sock.checked().connect_ex(address)) == errno.EINPROGRESS:
@@ -132,20 +133,9 @@ def connect(host: str, port: int, timeout_s: float) -> Socket:
     raise OSError(code, os.strerror(code))
 
 
-def _after_fork_in_parent() -> None:
-    with ignoring(RuntimeError):  # the wait for the lock ran out
-        _changing.release()
-
-
-def _after_fork_in_child() -> None:
-    global _changing
-    _changing = threading.RLock()
+def _close_all() -> None:
     for sock in list(_open):
         sock.close()
 
 
-os.register_at_fork(
-    before=lambda: _changing.acquire(timeout=_FORK_WAIT_S),
-    after_in_parent=_after_fork_in_parent,
-    after_in_child=_after_fork_in_child,
-)
+os.register_at_fork(after_in_child=_close_all)

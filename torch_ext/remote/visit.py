@@ -1,41 +1,65 @@
 """The script that a job runs when it is invited. A copy of this file is run, so it has no relative imports.
 
-It starts on the job's main thread, between any two bytecodes, where it only starts a thread of its own.
+It starts on the job's main thread, between any two bytecodes, where it only starts threads of its own.
 """
 
 import atexit
 import contextlib
 import importlib
 import importlib.util
+import json
 import os
 import socket
+import stat
 import sys
 import threading
+import types
 
-SCRIPT, LEASE, SERVER = "visit.py", "lease", "server"
+SCRIPT, REQUEST, LEASE, SERVER = "visit.py", "request", "lease", "server"
 READY = b"ready"
+_FORKS = "torch_ext._forks"
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
-def start(folder: str, package: str, records: bool) -> None:
+def start(folders: list[str], forks_source: str) -> None:
+    """Each folder holds the request of one client."""
+    if _FORKS not in sys.modules:  # an import of it would take a lock that nothing yet keeps from a fork
+        module = types.ModuleType(_FORKS)
+        exec(compile(forks_source, _FORKS, "exec"), vars(module))
+        sys.modules.setdefault(_FORKS, module)
     with contextlib.suppress(RuntimeError):  # the job is ending, or has no thread to spare
-        name = "torch_ext profiler visit"
-        threading.Thread(target=_visit, args=(folder, package, records), name=name, daemon=True).start()
+        for folder in folders:
+            threading.Thread(
+                target=_visit, args=[folder], name="torch_ext profiler visit", daemon=True
+            ).start()
 
 
-def _visit(folder: str, package: str, records: bool) -> None:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as lease:
-        lease.settimeout(None)  # whatever default the job has set
-        lease.connect(os.path.join(folder, LEASE))  # fails if the client has given up
-        try:
-            _serve(lease, os.path.join(folder, SERVER), package, records)
-        except Exception as error:
-            cause = str(error) if type(error) is RuntimeError else f"it could not load torch_ext: {error!r}"
-            lease.send(cause.encode(errors="replace")[:4096], _NO_SIGNAL)
-    for name in (SCRIPT, LEASE):  # a client that was killed cannot do this
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(folder, name))
-    with contextlib.suppress(OSError):
+def _claim(folder: str) -> tuple[str, bool]:
+    """The request, for only one of the scripts that name it. The others get an OSError."""
+    found = os.lstat(folder)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise PermissionError(folder)  # its client has gone, and anyone could have taken the name
+    with open(path := os.path.join(folder, REQUEST), "rb") as file:
+        package, records = json.load(file)
+    os.unlink(path)
+    return package, records
+
+
+def _visit(folder: str) -> None:
+    with importlib.import_module(_FORKS).held_off(), contextlib.suppress(OSError, ValueError):
+        package, records = _claim(folder)
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as lease:
+            lease.settimeout(None)  # whatever default the job has set
+            lease.connect(os.path.join(folder, LEASE))  # fails if the client has given up
+            try:
+                _serve(lease, os.path.join(folder, SERVER), package, records)
+            except Exception as error:
+                is_ours = type(error) is RuntimeError
+                cause = str(error) if is_ours else f"it could not load torch_ext: {error!r}"
+                lease.send(cause.encode(errors="replace")[:4096], _NO_SIGNAL)
+        for name in (SCRIPT, LEASE):  # a client that was killed cannot do this
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(folder, name))
         os.rmdir(folder)
 
 
