@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 from remote.jobs import run_script
+from stalled_compiler import stalled_compiler
 
 # `slow` is a module that stops in the middle of its import, until `go_on` is set.
 _START = """
@@ -195,13 +196,7 @@ def test_a_fork_does_not_wait_for_a_build_and_its_child_can_load_the_library(run
         PyModuleDef tiny = {PyModuleDef_HEAD_INIT, "_tiny"};
         PyMODINIT_FUNC PyInit__tiny() { return PyModule_Create(&tiny); }
     """)
-    compiler = tmp_path / "compiler"
-    compiler.write_text(f"""#!/bin/sh
-        touch {tmp_path}/compiling
-        until [ -e {tmp_path}/forked ]; do sleep 0.01; done
-        exec c++ "$@"
-    """)
-    compiler.chmod(0o755)
+    compiler = stalled_compiler(tmp_path)
     source = """
         import pathlib, torch
         from torch_ext import _native

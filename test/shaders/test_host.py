@@ -4,6 +4,7 @@ import os
 import textwrap
 
 import pytest
+from stalled_compiler import stalled_compiler
 
 _START = """
 import faulthandler, os, signal, sys, threading, time, warnings, torch, torch_ext
@@ -152,13 +153,7 @@ def test_a_signal_handler_may_fork_or_launch_during_a_launch(run, both_modes):
 
 @pytest.mark.parametrize("child", ["exits", "lives on"])
 def test_a_fork_during_a_compilation_harms_neither_process(run, tmp_path, child):
-    compiler = tmp_path / "compiler"
-    compiler.write_text(f"""#!/bin/sh
-        touch {tmp_path}/compiling
-        until [ -e {tmp_path}/forked ]; do sleep 0.01; done
-        exec c++ "$@"
-    """)
-    compiler.chmod(0o755)
+    compiler = stalled_compiler(tmp_path)
     source = f"""
         # It is more than a pipe holds, so the compiler has not yet been given all of it.
         source = "kernel void add(device float* x) {{ *x += 1; }} // {tmp_path}" + " " * 2**21
@@ -178,4 +173,4 @@ def test_a_fork_during_a_compilation_harms_neither_process(run, tmp_path, child)
         libraries[0].add(x := torch.ones(1, device="mps"))
         print(x.item())
     """
-    assert run(source, env=os.environ | {"CXX": str(compiler)}) == "2.0\n"
+    assert run(source, env=os.environ | {"CXX": compiler}) == "2.0\n"
