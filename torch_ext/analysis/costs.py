@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from ..events.columns import numbers, text, with_first
 from ..events.groups import group
+from ..events.recursion import find_recursion
 from ..events.steps import step_of_rows
 from .memory import peaks
 from .paths import rolled_up, with_holders
@@ -54,8 +55,11 @@ def has_steps(events: pa.Table) -> bool:
     return bool(text(events, "kind").among("step").any())
 
 
-def measure(events: pa.Table, per_step: bool, for_counts: bool = False) -> Costs:
-    """``for_counts`` leaves out of a step what other threads happen to do meanwhile, except backward."""
+def measure(events: pa.Table, per_step: bool, for_counts: bool = False, calls_of: str = "op") -> Costs:
+    """``for_counts`` leaves out of a step what other threads happen to do meanwhile, except backward.
+
+    ``calls_of`` is the kind of event whose calls make the total.
+    """
     kind, name, module, op, phase = (text(events, c) for c in ("kind", "name", "module", "op", "phase"))
     own, size = numbers(events, "self_ns"), numbers(events, "bytes")
     if per_step:
@@ -71,7 +75,8 @@ def measure(events: pa.Table, per_step: bool, for_counts: bool = False) -> Costs
     keys = (kind.codes, named, module.codes, op.codes, phase.codes, in_total.view(np.int8))
     cell, examples = group(*(key[rows] for key in keys))
     times = _by_step(cell, step[rows], own[rows], len(steps)) if per_step else _by_stretch(cell, own[rows])
-    weights = None, size[rows].clip(0), numbers(events, "flops")[rows]
+    is_call = find_recursion(events).left_out_of(np.ones(len(events), bool)) | kind.among("module")
+    weights = is_call[rows], size[rows].clip(0), numbers(events, "flops")[rows]
     counts = np.column_stack([np.bincount(cell, weight) for weight in weights]) / max(len(steps), 1)
 
     # Rows of nine sums: three of host time, three of device time, calls, bytes, FLOPs.
@@ -84,7 +89,7 @@ def measure(events: pa.Table, per_step: bool, for_counts: bool = False) -> Costs
         sums[slice(3, 6) if what == "device" else slice(3)] = time
         sums[7:] = held if what == "memory" else 0, flops
         total[0 if in_total[row] else 3 :] += sums[0 if in_total[row] else 3 :]
-        total[6] += count * (what == "op")
+        total[6] += count * (what == calls_of)
         if what in ("op", "annotation", "runtime"):
             ops[str(name.at(row))] += sums
             ops[str(name.at(row))][6] += count

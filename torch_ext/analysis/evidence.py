@@ -110,10 +110,17 @@ class Evidence:
 
     def if_costly(self, kind: str, rows: np.ndarray, what: str, remedy: str) -> Iterator[Finding]:
         """A finding, unless the rows take too little of the run."""
-        cost = int(self.duration[rows[self.in_run[rows]]].sum())
-        if cost and cost >= LEAST_SHARE * self.runs.whole_ns:
+        counted, least = rows[self.in_run[rows]], LEAST_SHARE * self.runs.whole_ns
+        cost = self.time_of(counted) if self.duration[counted].sum() >= least else 0
+        if cost and cost >= least:
             place = self.place(rows, self.duration[rows])
             yield Finding(kind, f"{what}, which took {self.share(cost)}.", remedy, cost, 0, *place)
+
+    def time_of(self, rows: np.ndarray) -> int:
+        """A row inside another of them is in that one's time already."""
+        chosen = np.zeros(len(self.table), bool)
+        chosen[rows] = True
+        return int(self.duration[rows[~inside(self.parent, chosen)[rows]]].sum())
 
     def holds_up_gpu(self, rows: np.ndarray, least: float) -> bool:
         """Work on the host costs nothing while the GPU is busy. True if there are no times of a GPU."""

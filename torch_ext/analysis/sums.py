@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from ..events.columns import Text, has_any, numbers, present, text
+from ..events.columns import Text, has_any, numbers, present, text, with_last
 from ..events.groups import group, sum_by
-from ..events.launches import launched_ns, waiting_for_backward_ns
+from ..events.launches import enclosing, launched_ns, launches, waiting_for_backward_ns
 from ..events.pieces import begins_here, is_later_piece
+from ..events.recursion import Recursion, find_recursion
 from ..events.tree import inside, nearest
 
 
@@ -65,8 +66,10 @@ def with_rate(costs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) -> pa.Table:
+    """A call of itself is part of the outer call. It adds its self time and its costs, and nothing else."""
     kind, name = text(events, "kind"), text(events, "name")
-    listed = kind.among(*kinds)
+    listed, recursion = kind.among(*kinds), find_recursion(events)
+    outer = recursion.left_out_of(listed)
     keys = {"name": name, "kind": kind} | {column: text(events, column) for column in more_keys}
     if has_any(events, "op"):  # device and memory rows join the op that they are charged to
         op = text(events, "op")
@@ -74,16 +77,31 @@ def by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) ->
         keys["name"] = name.overlaid(charged, op.take(charged))
         keys["kind"] = kind.overlaid(charged, Text.repeated("op", len(charged)))
     groups, examples = group(*(key.codes for key in keys.values()), dtype=np.int32)
+    if more_keys and len(recursion.inner):
+        _join_outer_calls(events, groups, recursion)
     sums = Sums(events, groups, len(examples))
-    calls = sums.calls(listed)
-    times = call_times(calls, *(sums.of(column, listed) for column in ("self_ns", "duration_ns")))
+    calls = sums.calls(outer)
+    times = call_times(calls, sums.of("self_ns", listed), sums.of("duration_ns", outer))
     costs = sums.costs(kind)
     if "annotation" in kinds and len(spans := np.flatnonzero(kind.among("annotation"))):
-        costs["device_ns"] = costs["device_ns"] + sums.over(spans, launched_ns(events, spans))
+        costs["device_ns"] = costs["device_ns"] + sums.over(spans, launched_ns(events, spans) * outer[spans])
         times["self_ns"] -= sums.over(spans, waiting_for_backward_ns(events, spans))
     shown = np.flatnonzero(calls | times["total_ns"])
     figures = {name: values[shown] for name, values in (times | with_rate(costs)).items()}
     return pa.table(labels(keys, examples[shown]) | figures)
+
+
+def _join_outer_calls(events: pa.Table, groups: np.ndarray, recursion: Recursion) -> None:
+    """An inner call may have other shapes. It moves to the outer call's group, with the kernels it launched."""
+    is_op = text(events, "kind").among("op")
+    inner, outermost = (rows[is_op[recursion.inner]] for rows in recursion)
+    groups[inner] = groups[outermost]
+    if has_any(events, "queued_ns"):
+        kernels, moments = launches(events)
+        holder = nearest(numbers(events, "parent", -1), is_op)
+        op = with_last(holder, -1)[enclosing(events, moments)]
+        moves = np.isin(op, inner)
+        groups[kernels[moves]] = groups[op[moves]]
 
 
 def labels(keys: dict[str, Text], examples: np.ndarray) -> dict[str, pa.Array]:

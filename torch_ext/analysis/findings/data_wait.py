@@ -6,6 +6,7 @@ from ...events import python
 from ...events.columns import numbers
 from ...events.intervals import Intervals
 from ...events.steps import LOADER_PREFIX
+from ...events.tree import inside
 from ..evidence import Evidence
 from ..finding import Check, Finding
 
@@ -13,7 +14,10 @@ LEAST_SHARE = 0.25
 
 
 def _look(events: Evidence) -> Iterator[Finding]:
-    rows = np.flatnonzero(events.name.starting(LOADER_PREFIX))
+    fetches = events.name.starting(LOADER_PREFIX)
+    if not fetches.any():
+        return
+    rows = np.flatnonzero(fetches & ~inside(events.parent, fetches))  # a dataset may read another loader
     if len(rows) < 3 or np.median(events.duration[rows]) <= 1_000_000:
         return
     rows = rows[events.in_run[rows] & events.on_main_thread[rows]]
