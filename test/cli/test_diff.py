@@ -189,3 +189,39 @@ def test_a_metric_that_is_unknown_or_was_not_recorded(diff):
     status, _, err = diff(counted_run(), counted_run(profile_memory=False), "--metric", "bytes")
     assert status == 2 and "b.parquet: --metric bytes needs" in err and "--profile-memory" in err
     assert "'speed' is not one of" in diff(counted_run(), counted_run(), "--metric", "calls,speed").err
+
+
+def stack_of(layers, **options):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with torch_ext.profile(**{"level": "layers"} | options) as profile:
+        for _ in range(4):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    return profile
+
+
+@pytest.mark.parametrize("metric", ["calls", "time,calls"])
+def test_calls_of_layers_are_those_of_modules(diff, metric):
+    status, out, _ = diff(stack_of(1), stack_of(8), "--metric", metric)
+    assert status == 1 and "- the step, in calls: 2 -> 9" in out and "Module calls" in out
+    assert diff(stack_of(8), stack_of(8), "--metric", metric).status == 0
+
+
+def test_a_gate_that_compared_nothing_does_not_pass(diff):
+    def refusal(before, after, *words):
+        status, _, err = diff(before, after, *words)
+        assert status == 2
+        return err
+
+    bare = stack_of(1, with_modules=False), stack_of(8, with_modules=False)
+    assert "no calls to compare" in refusal(*bare, "--metric", "calls")
+    assert "Only b.parquet was recorded" in refusal(
+        stack_of(1, level="ops"), stack_of(8), "--metric", "calls"
+    )
+    untimed, timed = constructed([("aten::add", 0, 0)]), constructed([("aten::add", 0, 5)])
+    assert "no time to compare" in refusal(timed, untimed, "--fail-above", "10%")
+    for metric in ("bytes", "flops"):
+        assert f"no {metric} to compare" in refusal(timed, timed, "--metric", metric)
+    status, out, _ = diff(timed, timed, "--metric", "calls,flops")
+    assert status == 0 and "no flops figure to compare" in out

@@ -44,13 +44,27 @@ def regressions(before: Costs, after: Costs, limit: float) -> list[Regression]:
     return found
 
 
-def count_regressions(before: Costs, after: Costs, limit: float, measure: str) -> Iterator[Regression]:
+def can_compare(before: Costs, after: Costs, measure: str) -> bool:
+    """A job can do without FLOPs or allocations. With no time or no calls, it was not recorded."""
+    if measure in ("bytes", "flops"):
+        return any(getattr(costs.total, measure) for costs in (before, after))
+    if measure == "calls":
+        return all(costs.total.calls for costs in (before, after))
+    return all(costs.total.device.steady for costs in (before, after)) or all(
+        costs.total.time.steady and (costs.ops or costs.modules) for costs in (before, after)
+    )
+
+
+def count_regressions(
+    before: Costs, after: Costs, limit: float, measure: str, by_module: bool = False
+) -> Iterator[Regression]:
     """As for times, but no noise is allowed for. ``measure`` is calls, bytes or flops."""
     whole = getattr(before.total, measure)
-    for scope, old, new in (("total", {"": before.total}, {"": after.total}), ("op", before.ops, after.ops)):
+    scopes = [("total", {"": before.total}, {"": after.total}), ("op", before.ops, after.ops)]
+    for scope, old, new in scopes + [("module", before.modules, after.modules)] * by_module:
         for name, cost in new.items():
             was, now = getattr(old.get(name, Cost()), measure), getattr(cost, measure)
-            least = max(was * limit, whole * _LEAST_SHARE * (scope == "op"))
+            least = max(was * limit, whole * _LEAST_SHARE * (scope != "total"))
             if now > (was + least) * (1 + 1e-12):  # means over different numbers of steps are rounded
                 yield Regression(scope, name, measure, was, now)
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..analysis.costs import Cost, Costs, has_steps, measure
-from ..analysis.diff import Regression, count_regressions, doubts, drift, regressions
+from ..analysis.diff import Regression, can_compare, count_regressions, doubts, drift, regressions
+from ..events.level import has_ops
+from ..events.metadata import Metadata
 from ..events.units import format_bytes, format_flops, format_time, shortened
 from ..report import text
 from ..result import recorded_by
@@ -46,30 +48,44 @@ def execute(arguments: argparse.Namespace) -> int:
     options = [set(profile.metadata.options) for profile in profiles.values()]
     counts = [name for name in arguments.metric or () if name != "time"]
     is_timed = arguments.metric is None or "time" in arguments.metric
+    with_ops = [has_ops(profile.metadata) for profile in profiles.values()]
     for path, profile in zip(paths.values(), profiles.values(), strict=True):
         for name in counts:
             profile.metadata.require(_NEEDS.get(name), f"{path}: --metric {name}")
         if counts and profile.metadata.dropped:
             raise ValueError(f"{path} lost events at a limit, so its counts cannot be compared")
+        if counts and profile.metadata.extra.get("damaged"):
+            raise ValueError(f"{path} is truncated or damaged, so its counts cannot be compared")
     with progress("Comparing"):
         stepped = [has_steps(profile.events) for profile in profiles.values()]
-        before, after = (measure(own.events, all(stepped), not is_timed) for own in profiles.values())
-    fail_above = 0.0 if arguments.fail_above is None and not is_timed else arguments.fail_above
-    gated = fail_above is not None
-    for path, costs in zip(paths.values(), (before, after), strict=True):
-        if gated and not (costs.ops or costs.total.device.shown):
-            raise ValueError(f"{path} holds no ops, so there is nothing for --fail-above to judge")
-    found = regressions(before, after, fail_above) if gated and is_timed else []
-    found += [each for name in counts * gated for each in count_regressions(before, after, fail_above, name)]
-    unsure = doubts(before, after, fail_above) if gated and is_timed and not found else []
+        before, after = (
+            measure(own.events, all(stepped), not is_timed, "op" if any(with_ops) else "module")
+            for own in profiles.values()
+        )
+    gates_time = is_timed and arguments.fail_above is not None
+    gated = gates_time or bool(counts)
+    fail_above = arguments.fail_above or 0.0
+    found = regressions(before, after, fail_above) if gates_time else []
+    for name in counts:
+        found += count_regressions(before, after, fail_above, name, by_module=not any(with_ops))
+    unsure = doubts(before, after, fail_above) if gates_time and not found else []
 
     notes = [f"{side}: {note}" for side, profile in profiles.items() for note in profile.metadata.all_notes()]
+    if gated:
+        sides = [
+            _Side(paths[side], profiles[side].metadata, costs)
+            for side, costs in (("A", before), ("B", after))
+        ]
+        _refuse_unfit(sides)
+        if not found:
+            notes += _check_compared(sides, ["time"] * gates_time + counts, arguments.metric is None)
     notes += _cautions(before, after, any(stepped), options[0] ^ options[1], is_timed)
     measures = [name for name in _MEASURES if _NEEDS.get(name) in (None, *options[0] & options[1])]
     if arguments.metric:
         measures = ["time_ns", "device_ns"] * is_timed + counts
     result: dict[str, Any] = {
         "per": "step" if all(stepped) else "profile",
+        "calls_of": "ops" if any(with_ops) else "modules",
         "steps": {"before": before.steps, "after": after.steps},
         "total": _compared(before.total, after.total, measures),
         "peak_memory": {
@@ -84,7 +100,7 @@ def execute(arguments: argparse.Namespace) -> int:
     limit = row_limit(arguments)
     if arguments.json:
         gate = {
-            "fail_above": fail_above,
+            "fail_above": fail_above if gated else None,
             "result": ("failed" if found else "inconclusive" if unsure else "passed") if gated else None,
             "inconclusive": unsure,
             "failed": bool(found),
@@ -95,10 +111,37 @@ def execute(arguments: argparse.Namespace) -> int:
         lines = _as_text(result, limit)
         say(
             "\n".join(
-                lines + (_gate_lines(found, unsure, fail_above, all(stepped), is_timed) if gated else [])
+                lines + (_gate_lines(found, unsure, fail_above, all(stepped), gates_time) if gated else [])
             )
         )
     return FAILED if found else OK
+
+
+class _Side(NamedTuple):
+    path: str
+    metadata: Metadata
+    costs: Costs
+
+
+def _refuse_unfit(sides: list[_Side]) -> None:
+    """Raises ValueError for profiles on which no gate can be trusted."""
+    for path, metadata, costs in sides:
+        if not (costs.ops or costs.modules or costs.total.device.shown):
+            raise ValueError(f"{path} holds no ops or modules, so there is nothing for the gate to judge")
+        if not has_ops(metadata) and any(has_ops(other.metadata) for other in sides):
+            raise ValueError(f'Only {path} was recorded with level="layers". Record both at one level')
+
+
+def _check_compared(sides: list[_Side], metrics: list[str], with_peaks: bool) -> list[str]:
+    """Raises ValueError in place of a pass that rests on nothing. Gives notes on the idle metrics."""
+    before, after = (side.costs for side in sides)
+    idle = [name for name in metrics if not can_compare(before, after, name)]
+    has_peaks = with_peaks and before.peaks.keys() & after.peaks.keys()
+    # Where other metrics were compared, no bytes or FLOPs on both sides is an answer. No time or calls is not.
+    if not has_peaks and (idle == metrics or {"time", "calls"} & {*idle}):
+        paths = " and ".join(side.path for side in sides)
+        raise ValueError(f"{paths} have no {' or '.join(idle)} to compare, so the gate cannot pass")
+    return [f"There was no {name} figure to compare." for name in idle]
 
 
 def _cautions(before: Costs, after: Costs, any_steps: bool, differing: set[str], is_timed: bool) -> list[str]:
@@ -156,6 +199,8 @@ def _as_text(result: dict[str, Any], limit: int | None) -> list[str]:
         else "The whole profile"
     )
     labels = {name: each.label for name, each in _MEASURES.items()}
+    if result["calls_of"] == "modules":
+        labels["calls"] = "Module calls"
     if not per_step:
         labels["time_ns"] = "Recorded time"
     facts = {
