@@ -14,7 +14,7 @@ from ..events.stacks import (
     file_and_function,
     innermost,
     library_frame,
-    owner_of,
+    owners_of,
     users_frame,
     without_folders,
 )
@@ -55,12 +55,17 @@ def costly_places(
 def _keys(stack: str, drivers: set[str], loops: set[tuple[str, str]]) -> tuple[object, object, object]:
     stack = _UNNAMED.sub("", stack)
     line, library = users_frame(stack) or "", library_frame(stack)
-    callers = tuple(frame for frame in stack.split("\n") if owner_of(frame) == USER)[-2:-1]
+    frames = stack.split("\n")
+    callers = tuple(frames[place] for place in _users_places(frames)[-2:-1])
     if library and line in drivers:
         return ((line, file_and_function(library)),) * 3
     function = file_and_function(line)
     by_line = function in loops or function[1] == "<module>"
     return (callers, line if by_line else function), (callers, function), function
+
+
+def _users_places(frames: list[str]) -> list[int]:
+    return [place for place, owner in enumerate(owners_of(frames)) if owner == USER]
 
 
 def title_of(stack: str, others: Sequence[str] = ()) -> str:
@@ -76,6 +81,6 @@ def title_of(stack: str, others: Sequence[str] = ()) -> str:
 def _caller(stack: str) -> str | None:
     """The user's line that called the user's innermost function, if no library comes between."""
     frames = stack.split("\n")
-    own = [place for place, frame in enumerate(frames) if owner_of(frame) == USER]
+    own = _users_places(frames)
     is_direct = len(own) > 1 and own[-2] + 1 == own[-1] and not library_frame(stack)
     return without_folders(frames[own[-2]]) if is_direct else None

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import Text, look_up, numbers, put, text, with_first, with_last
-from ..events.stacks import innermost
+from ..events.stacks import ends_in_torch, innermost
 from ..events.steps import OPTIMIZER_PREFIX, ZERO_GRAD_PREFIX
 from ..events.tree import nearest
 
@@ -45,5 +45,6 @@ def find_optimizers_python(events: pa.Table) -> pa.Table:
         return events
     rows = np.flatnonzero(kind.among("python") & (phase.codes < 0))
     stack = text(events, "stack").take(rows).compacted()
-    rows = rows[stack.where(lambda value: "/torch/optim/" in innermost(value) and _STEP.search(value))]
+    in_optim = stack.where(lambda value: "/torch/optim/" in innermost(value) and ends_in_torch(value))
+    rows = rows[in_optim & stack.where(_STEP.search)]
     return put(events, phase=phase.overlaid(rows, Text.repeated("optimizer", len(rows))))

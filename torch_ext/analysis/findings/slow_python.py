@@ -7,7 +7,7 @@ from ...events import python
 from ...events.columns import numbers, text
 from ...events.groups import sum_by
 from ...events.intervals import Intervals
-from ...events.stacks import innermost, library_frame, users_frame
+from ...events.stacks import ends_in_torch, library_frame, users_frame
 from ..evidence import Evidence
 from ..finding import Check, Finding, costliest
 from ..python_places import Place, costly_places, title_of
@@ -36,7 +36,7 @@ def _look(events: Evidence) -> Iterator[Finding]:
     if time[chosen].sum() < least:
         return
     stack, phase = text(table, "stack"), text(events.placed(), "phase")
-    in_torch = stack.where(lambda value: "/torch/" in innermost(value))
+    in_torch = stack.where(ends_in_torch)
     # torch's own Python in the model is the price of its ops. So is the engine's time between two nodes.
     chosen &= ~(in_torch & phase.among(*_IN_THE_MODEL)) & ~stack.where(
         lambda value: value.endswith("_run_backward")

@@ -7,7 +7,7 @@ import pyarrow as pa
 from ...events import python
 from ...events.columns import numbers, text
 from ...events.groups import group, sum_by
-from ...events.stacks import OURS, USER, file_and_function, owner_of
+from ...events.stacks import OURS, USER, file_and_function, owners_of
 from ..view import Section, View
 
 _COLUMNS = pa.schema(
@@ -42,10 +42,12 @@ def _by_line(events: pa.Table) -> pa.Table:
 
 def _of_the_job(frames: list[str]) -> list[str]:
     """Without the frames that launched the script, and ours. An import is charged to the line that asks."""
-    owners = list(map(owner_of, frames))
+    owners = owners_of(frames)
     first = owners.index(USER) if USER in owners and OURS in owners[: owners.index(USER)] else 0
     asked = takewhile(lambda frame: not frame.startswith("<frozen importlib"), frames[first:])
-    return [frame for frame in asked if owner_of(frame) != OURS] or frames[-1:]
+    return [frame for frame, owner in zip(asked, owners[first:], strict=False) if owner != OURS] or frames[
+        -1:
+    ]
 
 
 VIEW = View(

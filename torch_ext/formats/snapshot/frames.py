@@ -8,10 +8,10 @@ _LONGEST_NAME = 500
 _IS_PYTHON = re.compile(r"\.py$|^<.*>$")
 # The innermost frame that fits one of these decides.
 _PHASES = (
-    (re.compile(r"torch/optim/"), "optimizer"),
+    (re.compile(r"\btorch/optim/(optimizer|lr_scheduler)\.py|(^|-packages/)torch/optim/"), "optimizer"),
     (re.compile(r"torch/autograd/(graph|__init__)\.py|torch::autograd::Engine::"), "backward"),
-    (re.compile(r"torch/utils/data/"), "data"),
-    (re.compile(r"torch/nn/modules/.*: (_apply|__init__)$|: from_pretrained$"), "building"),
+    (re.compile(r"\btorch/utils/data/(dataloader\.py|_utils/)|(^|-packages/)torch/utils/data/"), "data"),
+    (re.compile(r"\btorch/nn/modules/.*: (_apply|__init__)$|: from_pretrained$"), "building"),
     (re.compile(r"torch/nn/modules/module\.py.*: _call_impl$|torch/nn/functional\.py"), "forward"),
 )
 
