@@ -13,7 +13,7 @@ from .._guest import raise_if_the_jobs, warn_user
 from ..capture.annotations import annotate
 from ..capture.profiler import controller_of, profile
 from ..capture.recording import BusyError
-from ..formats import parquet
+from ..formats import earlier, parquet
 from ..report.text import printable, wrapped
 from ..result import Profile, recorded_by
 
@@ -80,7 +80,7 @@ class Run:
     def _report(self, result: Profile) -> None:
         metadata = recorded_by(result).metadata
         path = f"{self._folder.rstrip('/')}/rank{metadata.rank or 0}.parquet"
-        lines = [] if metadata.rank else [*result.verdict(), *metadata.all_notes()]
+        lines = [] if metadata.rank else [*result.verdict(), *recorded_by(result).metadata.all_notes()]
         lines = [wrapped(line, width=110) for line in lines]
         try:
             _save(result, path)
@@ -93,7 +93,13 @@ class Run:
 
 
 def _save(result: Profile, path: str) -> None:
-    if "://" in path:
+    is_url = "://" in path
+    files, own = (
+        fsspec.core.url_to_fs(path) if is_url else (fsspec.filesystem("file"), os.path.expanduser(path))
+    )
+    if files.isfile(own):
+        earlier.set_aside(files, own, f"{own.rpartition('/')[0]}/{earlier.FOLDER}")
+    if is_url:
         with fsspec.open(path, "wb") as file:
             parquet.write_profile(result.events, recorded_by(result).metadata, file)
     else:

@@ -13,16 +13,21 @@ import pyarrow as pa
 
 from ..._guest import ignoring, raise_if_the_jobs
 from ...events.metadata import Metadata
+from ..earlier import set_aside
 from ..files import PathLike
 from . import raw
 from .decode import decode
 from .gather import description
 
+_MAGIC = b"TXSPOOL\n"
+_made: dict[str, tuple[int, os.stat_result]] = {}  # for each path, the process and the file of its last spool
+
 
 def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
     """An empty file at ``path``, open and locked until the stack closes, as it must in a forked child too.
 
-    An old one is replaced and not truncated, since that would kill any process that still maps it.
+    Another process's old spool is set aside. This one's own is replaced, so that a schedule pushes nothing
+    out. It is not truncated, since that would kill any process that still maps it.
     """
     target = os.path.realpath(os.path.expanduser(os.fspath(path)))
     if os.path.exists(target):
@@ -33,6 +38,10 @@ def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
                 fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise OSError(errno.EBUSY, "Another process is spooling to it", target) from None
+            if not _is_ours(target) and old.read(1):
+                import fsspec
+
+                set_aside(fsspec.filesystem("file"), target, os.path.dirname(target), _was_never_stopped)
     temporary = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.tmp")
     descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
     spool = os.fstat(descriptor)
@@ -43,10 +52,30 @@ def create_spool(path: PathLike, until: contextlib.ExitStack) -> int:
         until.callback(_close, lock, spool, unlock_in=os.getpid())
         fcntl.flock(lock, fcntl.LOCK_EX)
         os.replace(temporary, target)
+        _made[target] = os.getpid(), spool
     except BaseException:
-        os.unlink(temporary)
+        with ignoring(FileNotFoundError):
+            os.unlink(temporary)
         raise
     return descriptor
+
+
+def remove_if_ours(path: str) -> None:
+    """If this process could not spool there, the file is another job's."""
+    with ignoring(OSError):
+        if _is_ours(os.path.realpath(path)):
+            os.unlink(path)
+
+
+def _is_ours(target: str) -> bool:
+    pid, made = _made.get(target, (None, None))
+    return pid == os.getpid() and made is not None and os.path.samestat(made, os.stat(target))
+
+
+def _was_never_stopped(path: str) -> bool:
+    with ignoring(ValueError), open(path, "rb") as file:
+        return not raw.Raw(file.read(raw.CHUNK_BYTES)).stop_ticks
+    return False
 
 
 def _close(descriptor: int, spool: os.stat_result, unlock_in: int | None = None) -> None:
@@ -72,6 +101,8 @@ def open_spool(file: BinaryIO, path: PathLike) -> raw.Raw:
             f"{path} is a spool of format version {version}, and this torch_ext reads up to "
             f"{raw.FORMAT_VERSION}. Upgrade torch_ext to open it."
         )
+    if any(contents.startswith(_MAGIC, place) for place in range(0, len(contents), raw.CHUNK_BYTES)[1:]):
+        raise ValueError(f"{path} holds several spools, one after another. Load them as files of a folder.")
     with _reading(path):
         capture = raw.Raw(contents)
         capture.check()
