@@ -3,19 +3,21 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
 
 from . import formats
 from ._guest import raise_if_the_jobs, warn_user
-from .analysis.captures import Capture, InMemory, choose_captures, pieces_of
+from .analysis.captures import Capture, InMemory, choose_captures, files_by_job, pieces_of
+from .analysis.jobs import process_of
 from .analysis.recorded import Recorded
+from .events.memory import is_estimate
 from .events.metadata import Metadata
 from .events.pieces import Piece, Pieces
 from .events.tree import is_nested
-from .formats import folder, parquet, spool
+from .formats import earlier, folder, parquet, spool
 from .formats.files import PathLike, open_input
 from .formats.spool.gather import description
 from .formats.spool.raw import Raw
@@ -25,33 +27,46 @@ from .passes.nesting import nest
 from .passes.pipeline import Pipeline
 from .result import Profile
 
+_MOST_NAMED = 4  # of the jobs that a folder's profile leaves out, and of each one's files
+
 
 def load(path: PathLike) -> Profile:
     """Opens a saved profile, a spool, a ``torch.profiler`` trace, or a folder of ranks. Needs no torch.
 
-    ``path`` may be a pipe, or ``"-"`` for standard input.
+    Of a folder with several jobs, it opens the latest. ``path`` may be a pipe, or ``"-"`` for standard input.
 
     Raises:
         ValueError: the file is damaged, from a newer version, or something else.
     """
     path = os.path.expanduser(os.fspath(path))
-    return Profile(_load_folder(path) if os.path.isdir(path) else Recorded([_read(path)]))
+    if os.path.isdir(path):
+        files, notes = _latest_job(path)
+    else:
+        files, notes = _read(path), []
+    return Profile(Recorded(choose_captures(files), notes))
 
 
 def load_together(paths: Sequence[str]) -> Profile:
-    """Opens files and folders as the ranks of one job."""
-    files = [file for path in paths for file in folder.profiles_at(path)]
-    if not files:
-        raise ValueError(f"{', '.join(paths)} hold no profile")
-    return Profile(Recorded(choose_captures({file: _put_aside(file) for file in files})))
+    """Opens files, and the latest job of each folder, as the ranks of one job."""
+    files: dict[str, Capture] = {}
+    notes = []
+    for path in (os.path.expanduser(os.fspath(path)) for path in paths):
+        if os.path.isdir(path):
+            found, own_notes = _latest_job(path)
+            files, notes = files | found, notes + own_notes
+        else:
+            files |= _put_aside(path if path == "-" else os.path.abspath(path))
+    return Profile(Recorded(choose_captures(files), notes))
 
 
-def _load_folder(path: str) -> Recorded:
+def _latest_job(path: str) -> tuple[dict[str, Capture], list[str]]:
+    """The captures of a folder's latest job by their files, and notes on all else."""
     files, notes = folder.find_profiles(path)
-    captures, failures = {}, []
+    captures: dict[str, Capture] = {}
+    failures = []
     for file in files:
         try:
-            captures[file] = _put_aside(file)
+            captures |= _put_aside(file)
         except (OSError, ValueError) as error:  # a rank that died while writing loses no other's data
             raise_if_the_jobs(error)
             failures.append(str(error))
@@ -60,25 +75,65 @@ def _load_folder(path: str) -> Recorded:
     for failure in failures:
         notes.append(f"A file was left out: {failure}")
         warn_user(notes[-1])
-    return Recorded(choose_captures(captures), notes)
+    if all(map(folder.is_one_capture, files)):
+        return captures, notes
+    known = {file: capture.metadata for file, capture in captures.items()}
+    # One process, such as a notebook's, may have run a trainer twice. Those are not stretches of one run.
+    by_time = sorted(known, key=lambda file: known[file].origin_unix_ns)
+    last = {(process_of(known[file]), known[file].rank): file for file in by_time}
+    replaced = [file for file in filter(earlier.is_set_aside, known) if file not in last.values()]
+    latest, *others = files_by_job({file: own for file, own in known.items() if file not in replaced})
+    others += [replaced] * bool(replaced)
+    if others:
+        notes.append(_on_other_jobs(path, others, captures))
+    return {file: captures[file] for file in latest}, notes
 
 
-def _read(path: str, packed: bytes | None = None, whole: bool = False) -> Capture:
+def _on_other_jobs(path: str, jobs: list[list[str]], captures: dict[str, Capture]) -> str:
+    def described(job: list[str]) -> str:
+        names = ", ".join(os.path.relpath(file, path) for file in job[:_MOST_NAMED])
+        more = f" and {len(job) - _MOST_NAMED:,} more" * (len(job) > _MOST_NAMED)
+        began = min((captures[file].metadata for file in job), key=lambda own: own.origin_unix_ns).began()
+        return names + more + f" ({began})" * bool(began)
+
+    listed = "; ".join(map(described, jobs[:_MOST_NAMED])) + "; and older ones" * (len(jobs) > _MOST_NAMED)
+    return (
+        f"This is the latest job in {path}. These files are of earlier ones, and were left out: {listed}. "
+        "To see such a job, give its files to torch-ext report."
+    )
+
+
+def _read(path: str, packed: bytes | None = None, as_saved: bool = False) -> dict[str, Capture]:
+    """The captures of a file, each under a name for messages. ``as_saved`` reads it whole, with no pass."""
     with open_input(path) if packed is None else io.BytesIO(packed) as file:
         found = formats.format_of(file)
         if found.name == "spool":
-            return _read_spool(spool.open_spool(file, path), path)
-        is_long = found.name == "parquet" and not whole and parquet.piece_ends(file, path)
+            return {path: _read_spool(spool.open_spool(file, path), path)}
+        is_long = found.name == "parquet" and not as_saved and parquet.piece_ends(file, path)
         if is_long and (metadata := parquet.read_metadata(file, path)):
             file.seek(0)  # its bytes are kept, so that the profile outlives the file
-            return _PutAside(path, metadata, file.read(), is_long=True)
-        rows = [found.read(file, path)]  # in a list, so that the pipeline can take the only reference
+            return {path: _PutAside(path, metadata, file.read(), is_long=True)}
+        parts = found.read(file, path)[::-1]  # in a list, so that a pipeline can take the only reference
     if found.is_finished:
-        events, metadata = rows[0]
-        return InMemory(events if is_nested(events) else nest(events), metadata)
-    pipeline = Pipeline(rows.pop)
-    pipeline.read(placed=False)
-    return pipeline
+        events, metadata = parts[0]
+        if as_saved or not _can_be_finished(metadata):
+            return {path: InMemory(events if is_nested(events) else nest(events), metadata)}
+        notes = [note for note in metadata.notes if note not in metadata.failed_passes()]
+        parts[0] = events, replace(metadata, notes=notes)
+        del events
+    captures: dict[str, Capture] = {}
+    for number in range(1, len(parts) + 1):
+        pipeline = captures[path if number == 1 else f"{path} (trace {number})"] = Pipeline(parts.pop)
+        pipeline.read(placed=found.is_finished)
+    return captures
+
+
+def _can_be_finished(metadata: Metadata) -> bool:
+    """Whether a pass failed before the save, and running them all again gives what they would have.
+
+    It does not for a merged profile, whose ranks got unequally far, or an estimate, which has lost its times.
+    """
+    return bool(metadata.failed_passes()) and not (metadata.processes() or is_estimate(metadata))
 
 
 def _read_spool(records: Raw, path: str) -> Capture:
@@ -100,7 +155,7 @@ class _PutAside:
     is_long: bool
 
     def read(self, placed: bool = True) -> pa.Table:
-        capture = _read(self.path, self.packed, whole=True)
+        capture = _read(self.path, self.packed, as_saved=True)[self.path]
         self._check(capture.metadata)
         return capture.read()
 
@@ -120,15 +175,20 @@ class _PutAside:
             raise ValueError(f"{self.path} has changed since it was loaded: load it again")
 
 
-def _put_aside(path: str) -> Capture:
-    if (metadata := folder.saved_metadata(path)) is not None:
+def _put_aside(path: str) -> dict[str, Capture]:
+    metadata = folder.saved_metadata(path)
+    if metadata is not None and not _can_be_finished(metadata):
         with open(path, "rb") as file:
-            return _PutAside(path, metadata, None, parquet.piece_ends(file, path) is not None)
-    capture, packed = _read(path), io.BytesIO()
+            return {path: _PutAside(path, metadata, None, parquet.piece_ends(file, path) is not None)}
+    return {name: _packed(name, capture) for name, capture in _read(path).items()}
+
+
+def _packed(name: str, capture: Capture) -> Capture:
+    packed = io.BytesIO()
     if (pieces := pieces_of(capture)) is None:
         parquet.write_profile(capture.read(), capture.metadata, packed)
     else:
         with parquet.writing_pieces(capture.metadata, packed) as write:
             for piece in pieces(exact=True):
                 write(piece)
-    return _PutAside(path, capture.metadata, packed.getvalue(), pieces is not None)
+    return _PutAside(name, capture.metadata, packed.getvalue(), pieces is not None)

@@ -16,11 +16,14 @@ from ..events.pieces import Pieces, as_captures
 from ..events.tree import take_with_parents
 from ..events.units import format_time
 from .clocks import collective_ends, may_differ, shift_ns
+from .jobs import process_of, split_into_jobs
+from .standing import figure
 
 _SAME_END_NS = 1_000_000
-_PROCESS_FIELDS = ("rank", "host", "pid", "origin_unix_ns", "clock_shift_ns", "dropped")
+_PROCESS_FIELDS = ("rank", "host", "pid", "origin_unix_ns", "clock_shift_ns", "dropped", "duration_ns")
 # What findings and views depend on, also once the ranks are saved as one.
-_SHARED_EXTRAS = ("torch", "mps_mode", "wait_until_completed", "device_time", "module_classes", "level")
+_SHARED_EXTRAS = ("torch", "mps_mode", "wait_until_completed", "device_time", "level", "snapshot")
+_OWN_EXTRAS = ("process", "last_resident_bytes", "memory_limit_bytes", "float32_shares", "lost_until_ns")
 
 
 class Capture(Protocol):
@@ -69,6 +72,15 @@ class _Member(NamedTuple):
         return self.source() if self.pieces is None else next(as_captures(self.pieces(placed=False))).events
 
 
+def files_by_job(files: Mapping[str, Metadata]) -> list[list[str]]:
+    """The latest job first. A merged profile goes with the latest of the jobs that it has ranks of."""
+    parts = [(path, own) for path, whole in files.items() for own in parts_of(whole)]
+    left, jobs = dict(files), []
+    for job in split_into_jobs([own for _, own in parts]):
+        jobs.append([parts[place][0] for place in job if left.pop(parts[place][0], None)])
+    return list(filter(None, jobs))
+
+
 def choose_captures(files: Mapping[str, Capture]) -> Sequence[Capture]:
     """Each capture once, though it may be there as a spool, saved, and inside a merged profile."""
     if len(files) == 1:
@@ -77,9 +89,7 @@ def choose_captures(files: Mapping[str, Capture]) -> Sequence[Capture]:
     for path, capture in files.items():
         own = capture.metadata
         key = _identity(own) if own.source == "torch_ext" else path
-        if own.processes() or (
-            key in chosen and own.duration_ns <= chosen[key].metadata.duration_ns + _SAME_END_NS
-        ):
+        if own.processes() or (key in chosen and not _is_better(own, chosen[key].metadata)):
             continue
         chosen[key] = _Member(path, own, capture.read, pieces_of(capture))
     seen = {_identity(member.metadata) for member in chosen.values()}
@@ -89,6 +99,13 @@ def choose_captures(files: Mapping[str, Capture]) -> Sequence[Capture]:
         seen |= {_identity(member.metadata) for member in inside}
         members += inside
     return members if len(members) == 1 else _aligned(_numbered(members))
+
+
+def _is_better(copy: Metadata, other: Metadata) -> bool:
+    """Of two copies of a capture: the longer, or else the one on which no pass failed."""
+    if abs(copy.duration_ns - other.duration_ns) > _SAME_END_NS:
+        return copy.duration_ns > other.duration_ns
+    return bool(other.failed_passes()) and not copy.failed_passes()
 
 
 def _aligned(members: list[_Member]) -> list[_Member]:
@@ -112,14 +129,27 @@ def _identity(own: Metadata) -> object:
     return own.host, own.pid, own.origin_unix_ns, None if own.pid else own.rank
 
 
-def _unmerged(path: str, merged: Capture) -> Iterator[_Member]:
-    """The captures that a merged profile was made of."""
-    whole, read_whole = merged.metadata, functools.cache(merged.read)
+def parts_of(whole: Metadata) -> list[Metadata]:
+    """That of each capture that a merged profile was made of. Any other profile is its own only part."""
+    if not whole.processes():
+        return [whole]
     extra = {name: value for name, value in whole.extra.items() if name != "ranks"}
     # These notes are worked out anew.
     notes = [note for note in whole.notes if not re.search("ranks are here|by their collectives", note)]
-    shared = whole.to_dict() | {"extra": extra, "notes": notes}
-    parts = [Metadata.from_dict(shared | process) for process in whole.processes()]
+    parts = []
+    for process in whole.processes():
+        own = Metadata.from_dict(vars(whole) | {"notes": notes, "extra": {}} | process)
+        own.extra = extra | own.extra
+        if "duration_ns" not in process:
+            own.duration_ns -= own.aligned_origin_ns() - whole.origin_unix_ns
+        parts.append(own)
+    return parts
+
+
+def _unmerged(path: str, merged: Capture) -> Iterator[_Member]:
+    """The captures that a merged profile was made of."""
+    whole, read_whole = merged.metadata, functools.cache(merged.read)
+    parts = parts_of(whole) if whole.processes() else []
 
     def read(own: Metadata) -> pa.Table:
         events = read_whole()
@@ -133,7 +163,6 @@ def _unmerged(path: str, merged: Capture) -> Iterator[_Member]:
         return take_with_parents(put(events, start_ns=start), rows)
 
     for own in parts:
-        own.duration_ns -= own.aligned_origin_ns() - whole.origin_unix_ns
         yield _Member(path, own, functools.partial(read, own))
 
 
@@ -143,15 +172,15 @@ def _numbered(members: list[_Member]) -> list[_Member]:
     for member in members:
         if (rank := member.metadata.rank) is not None:
             holder = holders.setdefault(rank, member)
-            if (holder.metadata.host, holder.metadata.pid) != (member.metadata.host, member.metadata.pid):
+            if process_of(holder.metadata) != process_of(member.metadata):
                 raise ValueError(
                     f"{holder.path} and {member.path} both hold rank {rank}, from different processes. "
                     "Give each job a folder of its own."
                 )
-    free: dict[tuple[str, int], int] = {}
+    free: dict[object, int] = {}
     for place, member in enumerate(members):
         if (own := member.metadata).rank is None:
-            rank = free.setdefault((own.host, own.pid), max(holders, default=-1) + 1 + len(free))
+            rank = free.setdefault(process_of(own), max(holders, default=-1) + 1 + len(free))
             members[place] = member._replace(metadata=replace(own, rank=rank))
     return sorted(members, key=lambda member: (member.metadata.rank, member.metadata.origin_unix_ns))
 
@@ -167,7 +196,8 @@ def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metad
         for note in own.notes:
             noted.setdefault(note, []).append(own.rank)
     notes = list(notes) + [
-        note if len(who) == len(all_of) else f"Rank {_listed(who)}: {note}" for note, who in noted.items()
+        note if len(who) == len(all_of) else f"Rank {_listed([*dict.fromkeys(who)])}: {note}"
+        for note, who in noted.items()
     ]
     if world_size and len(held) < world_size:
         missing = [rank for rank in range(min(world_size, len(held) + 9)) if rank not in held]
@@ -178,11 +208,13 @@ def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metad
             f"The ranks' clocks differ, and were aligned by their collectives: rank {_listed(moved)} "
             f"moved by up to {most}. That is an estimate."
         )
-    shared = {
-        name: value
-        for name, value in all_of[0].extra.items()
-        if name in _SHARED_EXTRAS and all(own.extra.get(name) == value for own in all_of)
-    }
+    recorded = [own for own in all_of if own.duration_ns] or all_of  # a rank may have ended before it began
+    options = list(dict.fromkeys(option for own in recorded for option in own.options))
+    for option in options:
+        if lacking := sorted({own.rank or 0 for own in recorded if option not in own.options}):
+            notes.append(
+                f"Rank {_listed(lacking)}: recorded without {option}, so it is not in those figures."
+            )
     return Metadata(
         source=all_of[0].source,
         host=all_of[0].host if len({own.host for own in all_of}) == 1 else "",
@@ -190,14 +222,39 @@ def combined_metadata(all_of: Sequence[Metadata], notes: Sequence[str]) -> Metad
         origin_unix_ns=origin,
         duration_ns=max(own.aligned_origin_ns() + own.duration_ns for own in all_of) - origin,
         dropped=sum(own.dropped for own in all_of),
-        options=[option for option in all_of[0].options if all(option in own.options for own in all_of)],
+        options=options,
         threads={thread: name for own in all_of for thread, name in own.threads.items()},
         notes=notes,
-        extra={
-            "ranks": [{name: getattr(own, name) for name in _PROCESS_FIELDS} for own in all_of],
-            **shared,
-        },
+        extra={"ranks": list(map(_process_fields, all_of)), **_combined_extras(recorded)},
     )
+
+
+def _process_fields(own: Metadata) -> dict[str, Any]:
+    extra = {name: own.extra[name] for name in _OWN_EXTRAS if name in own.extra}
+    return {name: getattr(own, name) for name in _PROCESS_FIELDS} | ({"extra": extra} if extra else {})
+
+
+def _combined_extras(all_of: Sequence[Metadata]) -> dict[str, Any]:
+    extra = {
+        name: value
+        for name, value in all_of[0].extra.items()
+        if name in _SHARED_EXTRAS and all(own.extra.get(name) == value for own in all_of)
+    }
+
+    def stated(name: str) -> list[dict[str, Any]]:
+        return [value for own in all_of if isinstance(value := own.extra.get(name), dict)]
+
+    if classes := stated("module_classes"):  # the ranks of a pipeline hold different modules
+        extra["module_classes"] = {path: name for own in classes for path, name in own.items()}
+    if names := {name for peaks in stated("process_peaks") for name in peaks}:
+        extra["process_peaks"] = {
+            name: max(figure(own, "process_peaks", name) for own in all_of) for name in sorted(names)
+        }
+    if len(estimates := stated("estimate")) == len(all_of):
+        extra["estimate"] = estimates[0] | {"failed": any(own.get("failed") for own in estimates)}
+    if any(own.extra.get("damaged") for own in all_of):
+        extra["damaged"] = True
+    return extra
 
 
 def _listed(numbers: Sequence[int | None]) -> str:

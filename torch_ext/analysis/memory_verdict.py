@@ -2,10 +2,14 @@
 
 import re
 
+import numpy as np
 import pyarrow as pa
 
+from ..events.columns import numbers
 from ..events.memory import is_estimate
+from ..events.metadata import Metadata
 from ..events.units import format_bytes, format_flops, format_share
+from .captures import parts_of
 from .recorded import Recorded
 from .standing import Standing, figure, in_words
 
@@ -20,25 +24,38 @@ def on_failure(recorded: Recorded) -> list[str]:
 
 
 def on_last_moment(recorded: Recorded) -> tuple[list[str], bool]:
-    """For a capture that was never stopped. Also says whether memory is the likely cause."""
-    metadata = recorded.metadata
-    resident, limit = figure(metadata, "last_resident_bytes"), figure(metadata, "memory_limit_bytes")
-    if not resident:
+    """For a capture that was never stopped. Also says whether memory is the likely cause.
+
+    Of many ranks, it speaks of the one that was nearest to its limit.
+    """
+    parts = [(own, capture) for capture in recorded.captures for own in parts_of(capture.metadata)]
+    if not (unstopped := [part for part in parts if figure(part[0], "last_resident_bytes")]):
         return [], False
-    is_full = resident >= _NEARLY_FULL * limit > 0
+    metadata, capture = max(unstopped, key=lambda part: _fullness(part[0]))
+    resident, limit = figure(metadata, "last_resident_bytes"), figure(metadata, "memory_limit_bytes")
+    is_full = _fullness(metadata) >= _NEARLY_FULL
+    process = f"the process of rank {metadata.rank}" if len(parts) > 1 else "its process"
     opening = "The job probably ran out of memory" if is_full else "The capture was never stopped"
     share = (
         f", {format_share(resident / limit)} of the {format_bytes(limit)} that it may use" if limit else ""
     )
-    sentences = [f"{opening}: at the end, its process held {format_bytes(resident)}{share}."]
-    if "profile_memory" in metadata.options and len(events := recorded.events):
-        standings = Standing.fullest(events, metadata, len(events) - 1, len(events) - 1).values()
+    sentences = [f"{opening}: at the end, {process} held {format_bytes(resident)}{share}."]
+    if "profile_memory" in metadata.options and len(events := capture.read()):
+        last = len(events) - 1
+        if capture.metadata.processes():
+            last = int(np.flatnonzero(numbers(events, "rank") == metadata.rank).max(initial=0))
+        standings = Standing.fullest(events, metadata, last, last).values()
         fullest_first = sorted(standings, key=lambda own: -own.moment.total)
         sentences += [f"On {own.moment.device}, tensors held {own}." for own in fullest_first if own.sizes]
-        sentences += [own.remedies(len(events) - 1, 0) for own in fullest_first[:1] if is_full]
+        sentences += [own.remedies(last, 0) for own in fullest_first[:1] if is_full]
     elif is_full:
         sentences.append("Record with profile_memory=True to see what held it.")
     return sentences, is_full
+
+
+def _fullness(metadata: Metadata) -> float:
+    limit = figure(metadata, "memory_limit_bytes")
+    return figure(metadata, "last_resident_bytes") / limit if limit else 0
 
 
 def on_peaks(recorded: Recorded, lead: str) -> list[str]:

@@ -38,7 +38,10 @@ class Recorded:
 
     @property
     def metadata(self) -> Metadata:
-        return self.captures[0].metadata if len(self.captures) == 1 and not self.notes else self._combined
+        if len(self.captures) == 1:  # its notes may still grow, as its passes run
+            own = self.captures[0].metadata
+            return combined_metadata([own], self.notes) if self.notes else own
+        return self._combined
 
     @cached_property
     def _combined(self) -> Metadata:

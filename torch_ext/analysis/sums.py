@@ -92,7 +92,7 @@ def by_name(events: pa.Table, kinds: Sequence[str], more_keys: Sequence[str]) ->
 
 
 def _join_outer_calls(events: pa.Table, groups: np.ndarray, recursion: Recursion) -> None:
-    """An inner call may have other shapes. It moves to the outer call's group, with the kernels it launched."""
+    """An inner call may have other shapes. It moves to the outer call's group, with its kernels."""
     is_op = text(events, "kind").among("op")
     inner, outermost = (rows[is_op[recursion.inner]] for rows in recursion)
     groups[inner] = groups[outermost]

@@ -5,16 +5,19 @@ import os
 import socket
 import sys
 import threading
+import time
 
+import psutil
 import torch
 
 from .._guest import ignoring
 from .._torch import device
 from .._torch.patching import attempt, lasting_problems
-from ..events.metadata import Metadata
+from ..events.metadata import Metadata, Process
 from .options import Options
 
 EMULATED = "This mps device is emulated on the CPU: its times are not a Mac's."
+_grouped: set[str] = set()  # tokens of processes; a job may leave its process group before a capture stops
 
 
 def describe_process(metadata: Metadata) -> None:
@@ -26,10 +29,30 @@ def describe_process(metadata: Metadata) -> None:
     if metadata.rank is None:
         metadata.rank, metadata.world_size = rank_and_world_size()
     metadata.extra["torch"] = str(torch.__version__)
+    token, started_ns = _birth(os.getpid())
+    if _is_in_group():
+        _grouped.add(token)
+    run_id = os.environ.get("TORCHELASTIC_RUN_ID", "")
+    metadata.extra["process"] = Process(token, os.getppid(), started_ns, run_id, token in _grouped)._asdict()
+
+
+@functools.cache
+def _birth(pid: int) -> tuple[str, int]:
+    """A token for the process, and the wall-clock time of its start, or 0."""
+    started = 0.0
+    with ignoring(OSError, psutil.Error):
+        started = psutil.Process(pid).create_time()
+        if sys.platform == "linux":  # it states the time of its boot in whole seconds only
+            started += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return os.urandom(8).hex(), int(started * 1e9)
+
+
+def _is_in_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _is_in_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (None, None)
@@ -38,8 +61,6 @@ def rank_and_world_size() -> tuple[int, int] | tuple[None, None]:
 @functools.cache
 def memory_limit() -> int:
     """The machine's memory, or that of the container."""
-    import psutil
-
     limits = [psutil.virtual_memory().total]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with ignoring(OSError, ValueError), open(path) as file:

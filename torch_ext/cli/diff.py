@@ -126,6 +126,8 @@ class _Side(NamedTuple):
 def _refuse_unfit(sides: list[_Side]) -> None:
     """Raises ValueError for profiles on which no gate can be trusted."""
     for path, metadata, costs in sides:
+        if metadata.failed_passes():
+            raise ValueError(f"{path} cannot be judged: {metadata.failed_passes()[0]}")
         if not (costs.ops or costs.modules or costs.total.device.shown):
             raise ValueError(f"{path} holds no ops or modules, so there is nothing for the gate to judge")
         if not has_ops(metadata) and any(has_ops(other.metadata) for other in sides):
@@ -137,7 +139,7 @@ def _check_compared(sides: list[_Side], metrics: list[str], with_peaks: bool) ->
     before, after = (side.costs for side in sides)
     idle = [name for name in metrics if not can_compare(before, after, name)]
     has_peaks = with_peaks and before.peaks.keys() & after.peaks.keys()
-    # Where other metrics were compared, no bytes or FLOPs on both sides is an answer. No time or calls is not.
+    # Beside other metrics, zero bytes or FLOPs on both sides is an answer. Zero time or calls is not.
     if not has_peaks and (idle == metrics or {"time", "calls"} & {*idle}):
         paths = " and ".join(side.path for side in sides)
         raise ValueError(f"{paths} have no {' or '.join(idle)} to compare, so the gate cannot pass")

@@ -142,7 +142,8 @@ class _Run:
 
     def _save(self) -> Any:
         self.waiting.cancel()
-        from ..result import export
+        from ..formats.spool import remove_if_ours
+        from ..result import export, recorded_by
 
         paths, profile = self._paths, None
         try:
@@ -153,9 +154,11 @@ class _Run:
             self._complain(f"the profile was not saved: {describe(error)}{self._rescue(profile)}")
             raise_if_the_jobs(error)
             return None
-        if paths.spool and self._profile is not None:
-            with ignoring(OSError):
-                os.unlink(paths.spool)
+        if recorded_by(profile).metadata.failed_passes():
+            rescued = self._rescue(None if paths.format == "parquet" else profile)
+            self._complain(f"a pass failed, so {paths.output} is not finished{rescued}")
+        elif paths.spool:
+            remove_if_ours(paths.spool)
         return profile
 
     def _rescue(self, profile: Any) -> str:

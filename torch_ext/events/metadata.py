@@ -1,14 +1,17 @@
 """What is known of a capture besides its events."""
 
 import dataclasses
+import datetime
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .columns import present, text
 
 OPTIONS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules", "with_python")
 _FILLED_BY_OPTIONS = ("shapes", "bytes", "stack", "flops", "module")
+FIRST_DATE_NS = 10**18  # an origin before this counts from the machine's start, as some traces do
+BUG = "torch_ext has a bug"  # opens the note on a pass that failed
 
 
 def options_shown_by(events: Any) -> dict[str, bool]:
@@ -17,6 +20,16 @@ def options_shown_by(events: Any) -> dict[str, bool]:
     pairs = zip(OPTIONS, _FILLED_BY_OPTIONS, strict=False)
     shown = {option: bool((present(events, column) & ~is_python).any()) for option, column in pairs}
     return shown | {"with_python": bool(is_python.any())}
+
+
+class Process(NamedTuple):
+    """What tells one run of a job from another. Traces and older files have only the defaults."""
+
+    token: str = ""  # random, and the same for all the captures of a process
+    parent: int = 0  # its process id
+    started_unix_ns: int = 0
+    run_id: str = ""  # as torchrun names the job
+    in_group: bool = False  # whether it has been in a process group
 
 
 @dataclass
@@ -38,6 +51,13 @@ class Metadata:
     def aligned_origin_ns(self) -> int:
         return self.origin_unix_ns + self.clock_shift_ns
 
+    def began(self) -> str:
+        """The date and the time, or "" if they are not known."""
+        if not FIRST_DATE_NS < self.origin_unix_ns < 2**63:
+            return ""
+        moment = datetime.datetime.fromtimestamp(self.origin_unix_ns // 10**9, datetime.timezone.utc)
+        return f"{moment:%Y-%m-%d %H:%M} UTC"
+
     def all_notes(self) -> list[str]:
         if not self.dropped:
             return list(self.notes)
@@ -46,6 +66,18 @@ class Metadata:
     def require(self, option: str | None, what: str) -> None:
         if option is not None and option not in self.options:
             raise ValueError(f"{what} needs a profile recorded with {option}=True")
+
+    def failed_passes(self) -> list[str]:
+        """The notes on them, which every format keeps. Events that have any are not finished."""
+        return [note for note in self.notes if f"{BUG}: its pass " in note]
+
+    def process(self) -> Process:
+        stated = self.extra.get("process")
+        stated = stated if isinstance(stated, dict) else {}
+        usual = Process._field_defaults.items()
+        return Process(
+            **{name: stated[name] for name, value in usual if type(stated.get(name)) is type(value)}
+        )
 
     def lost_until_ns(self) -> int | None:
         """The time up to which a full ring has overwritten events, if it has."""

@@ -22,8 +22,10 @@ class Format(NamedTuple):
     needs: str | None = None  # an option of the capture
     is_finished: bool = False  # whether the passes ran before it was written
 
-    def read(self, file: BinaryIO, name: str) -> "tuple[pa.Table, Metadata]":
-        return pkgutil.resolve_name(f"{__name__}.{self.reader}")(file, name)
+    def read(self, file: BinaryIO, name: str) -> "list[tuple[pa.Table, Metadata]]":
+        """The captures of a file. Only a file of traces can hold several."""
+        found = pkgutil.resolve_name(f"{__name__}.{self.reader}")(file, name)
+        return found if isinstance(found, list) else [found]
 
     def write(self, events: "pa.Table", metadata: "Metadata", path: PathLike) -> str:
         """Returns where the result is, since a writer that is given a folder names the file itself."""

@@ -3,7 +3,7 @@
 import os
 
 from ..events.metadata import Metadata
-from . import format_of, parquet
+from . import earlier, format_of, parquet
 from .files import PathLike
 from .logdir import RUNS
 
@@ -14,18 +14,17 @@ def _absolute(path: PathLike) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def profiles_at(path: str) -> list[str]:
-    """The file itself, or those of a folder."""
-    if os.path.isdir(_absolute(path)):
-        return find_profiles(path)[0]
-    return [path if path == "-" else _absolute(path)]
+def is_one_capture(path: str) -> bool:
+    """Whether the file is in a TensorBoard run, whose processes were captured together on purpose."""
+    return os.path.dirname(os.path.dirname(path)).endswith(f"/{RUNS}")
 
 
 def find_profiles(path: PathLike) -> tuple[list[str], list[str]]:
     """The files of a folder; or else of its latest TensorBoard run; or else of its subfolders. Also notes."""
     root = _absolute(path)
     if own := _profiles(_entries(root)):
-        return own, []
+        kept = filter(earlier.is_set_aside, _entries(os.path.join(root, earlier.FOLDER)))
+        return own + _profiles(list(kept)), []
     runs = root if root.endswith(f"/{RUNS}") else os.path.join(root, RUNS)
     filled = [run for run in reversed(_entries(runs)) if _profiles(_entries(run))]
     if filled:

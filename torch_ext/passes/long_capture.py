@@ -60,7 +60,16 @@ class LongCapture:
         return self._decode(self._windows.examples())[1]
 
     def read(self, placed: bool = True) -> pa.Table:
-        return self._whole.read(placed)
+        return self._read(self._whole, placed)
+
+    def _read(self, pipeline: Pipeline, placed: bool) -> pa.Table:
+        """A pass that fails on any part is a failure of the whole capture."""
+        events, notes = pipeline.read(placed), self.metadata.notes
+        notes += [note for note in pipeline.metadata.failed_passes() if note not in notes]
+        return events
+
+    def _placed_piece(self, window: Pipeline, earlier: _Earlier, cut: int | None) -> pa.Table:
+        return _piece(self._read(window, placed=True), earlier, cut)[0]
 
     def pieces(self, placed: bool = True, exact: bool = False) -> Iterator[Piece]:
         first = 0
@@ -103,9 +112,8 @@ class LongCapture:
             if until is not None and (cut is None or (0 < steps < _WANTED_STEPS and size < 2 * PIECE_EVENTS)):
                 size *= 2
                 continue
-            place = None if placed else partial(_placed_piece, pipeline, earlier, cut)
-            events, outlasting, earlier = _piece(pipeline.read(placed), earlier, cut)
-            self.metadata.notes += [note for note in pipeline.failures if note not in self.metadata.notes]
+            place = None if placed else partial(self._placed_piece, pipeline, earlier, cut)
+            events, outlasting, earlier = _piece(self._read(pipeline, placed), earlier, cut)
             del pipeline
             yield Piece(events, cut, place), outlasting
             if cut is None:
@@ -155,10 +163,6 @@ def _start_of_outermost(events: pa.Table) -> int:
     kind, parent = text(events, "kind"), numbers(events, "parent", -1).astype(np.int64)
     depth = np.where(kind.among("python"), 2 * len(events), 2 * parent + ~kind.among("module"))[half:]
     return int(numbers(events, "start_ns")[::-1][depth[::-1].argmin()]) if len(depth) else -1
-
-
-def _placed_piece(window: Pipeline, earlier: _Earlier, cut: int | None) -> pa.Table:
-    return _piece(window.read(), earlier, cut)[0]
 
 
 def _piece(window: pa.Table, earlier: _Earlier, cut: int | None) -> tuple[pa.Table, np.ndarray, _Earlier]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from .._guest import raise_if_the_jobs, warn_user
 from ..events import schema
 from ..events.categories import assign_categories
-from ..events.metadata import Metadata
+from ..events.metadata import BUG, Metadata
 from .attribution import charge_backward, charge_memory, find_lines, inherit_modules
 from .callbacks import Callback, run_callback
 from .closures import find_optimizers_python, free_closures
@@ -26,7 +26,9 @@ from .samples import place_samples, resolve_samples
 from .signposts import add_device_rows
 from .steps import add_step_spans, assign_phases, assign_steps
 
-BUG = "torch_ext has a bug"  # the tests turn a warning that starts so into an error
+# Every other pass can be run again, on a saved profile whose passes did not all succeed. These keep what
+# they find in their columns, so they wait for that run and do not build on a failure.
+_NOT_REPEATABLE = (count_flops, assign_categories)
 
 
 def _placing(metadata: Metadata) -> list[Callback]:
@@ -113,10 +115,6 @@ class Pipeline:
     def metadata(self) -> Metadata:
         return self._progress().metadata
 
-    @property
-    def failures(self) -> list[str]:
-        return [note for note in self.metadata.notes if note.startswith(BUG)]
-
     def count_rows(self) -> int:
         """Takes the rows from the source, if it has not yet, and runs no pass."""
         return len(self._progress().events)
@@ -140,12 +138,14 @@ class Pipeline:
 
     def _run_pass(self) -> None:
         events, metadata, (run, *rest), callbacks = self._progress()
+        function = getattr(run, "func", run)
+        waits = function in _NOT_REPEATABLE and metadata.failed_passes()
         try:
-            self._state = _Progress(run(events), metadata, rest, callbacks)
+            self._state = _Progress(events if waits else run(events), metadata, rest, callbacks)
         except Exception as error:
             raise_if_the_jobs(error)
             note = (
-                f"{BUG}: its pass {getattr(run, 'func', run).__name__} failed with {error!r}. "
+                f"{BUG}: its pass {function.__name__} failed with {error!r}. "
                 "The events are all there, but totals and findings may be wrong. Please report this."
             )
             self._state = _Progress(events, _noting(metadata, note), rest, callbacks)

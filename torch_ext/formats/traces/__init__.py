@@ -11,7 +11,7 @@ from ...events.metadata import Metadata
 from ..files import PathLike, open_input
 from .gather import Gathered
 from .rows import make_rows
-from .scan import Scan
+from .scan import NoTraceError, Scan
 from .source import TOO_DEEP, Source, TraceError
 
 # Is told what fraction of a trace has been read.
@@ -19,32 +19,53 @@ on_progress: ContextVar[Callable[[float], None] | None] = ContextVar("on_progres
 
 
 def read_trace(path: PathLike) -> tuple[pa.Table, Metadata]:
-    """The raw rows of a trace.
+    """The raw rows of a file that holds one trace.
 
     Raises ValueError, saying what the file seems to be, if it is not a trace or is past a limit.
     """
     with open_input(path) as file:
-        return read_stream(file, path)
+        first, *others = read_stream(file, path)
+    if others:
+        raise ValueError(f"{path} holds {len(others) + 1:,} traces")
+    return first
 
 
-def read_stream(file: BinaryIO, path: PathLike) -> tuple[pa.Table, Metadata]:
-    """``path`` names the file in errors."""
+def read_stream(file: BinaryIO, path: PathLike) -> list[tuple[pa.Table, Metadata]]:
+    """Each trace of a file, which has several if ``cat`` made it. ``path`` names the file in errors."""
     try:
         source = Source(file, on_progress.get())
-        scan, gathered = Scan(source), Gathered()
-        for events in scan.batches():
-            gathered.add(events)
-        rows, metadata = make_rows(gathered, scan.header)
+        scan = Scan(source)
+        traces, skipped_text = [_read_one(scan, source, path)], scan.skipped_text
+        while scan.following:
+            scan = Scan(source, scan.following)
+            try:
+                traces.append(_read_one(scan, source, path))
+            except NoTraceError:
+                skipped_text = True
+            skipped_text |= scan.skipped_text
     except TraceError as error:
         raise ValueError(f"{path} {error}") from None
     except RecursionError:
         raise ValueError(f"{path} {TOO_DEEP}") from None
-    losses = []
-    if scan.truncated or source.cut_short:
-        losses.append(f"The trace is truncated: these are the {len(rows):,} events that it still holds.")
+    if skipped_text:
+        _note_loss(traces[-1][1], path, "The file also holds text that is not a trace, which was left out.")
+    return traces
+
+
+def _read_one(scan: Scan, source: Source, path: PathLike) -> tuple[pa.Table, Metadata]:
+    gathered = Gathered()
+    for events in scan.batches():
+        gathered.add(events)
+    rows, metadata = make_rows(gathered, scan.header)
+    if scan.truncated or (source.cut_short and not scan.following):
+        held = f"these are the {len(rows):,} events that it still holds"
+        _note_loss(metadata, path, f"The trace is truncated: {held}.")
     if unreadable := scan.unreadable + gathered.unreadable:
-        losses.append(f"The trace has damaged events, which are in no total: {unreadable:,}.")
-    metadata.notes += losses
-    for loss in losses:
-        warn_user(f"{path}: {loss}")
+        _note_loss(metadata, path, f"The trace has damaged events, which are in no total: {unreadable:,}.")
     return rows, metadata
+
+
+def _note_loss(metadata: Metadata, path: PathLike, loss: str) -> None:
+    metadata.notes.append(loss)
+    metadata.extra["damaged"] = True
+    warn_user(f"{path}: {loss}")

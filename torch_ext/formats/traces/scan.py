@@ -18,9 +18,15 @@ from .source import MAX_DEPTH, MAX_EVENT_BYTES, TOO_DEEP, Source, TraceError
 MAX_DAMAGED = 1000
 
 _FIRST_KEY = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s|tts|cname)"\s*:'
-_BARE_ARRAY = re.compile(rf"\s*\[(?=\s*(?:\]\s*\Z|{_FIRST_KEY}))")
+_BARE_ARRAY = re.compile(rf"\s*\[(?=\s*(?:\]\s*(?:\Z|\[)|{_FIRST_KEY}))")
 _EVENTS_KEY = re.compile(r'"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rf"\}}(?=[\s,]*{_FIRST_KEY})")
+_HEADER_ENDS = re.compile(r"\}(?=[\s\ufeff\0]*[\[{])")  # within one JSON value, a comma would follow
+_TRACE_BEGINS = re.compile(rf'\{{\s*"|\[\s*(?:\]|{_FIRST_KEY})')
+_NEXT_TRACE = re.compile(
+    r'\{(?<!:\{)(?<!: \{)\s*"(?:schemaVersion"\s*:\s*\d|traceEvents"\s*:\s*\[)'
+)  # not as a value
+_FILLER = " \t\r\n,\0\ufeff"
 _GAP = re.compile(r"[\s,\0]*")
 _LAST = re.compile(r'\}(?=[\s,]*(?:\]|(?:\{[\s"\w]*)?\Z))')  # before the list's end, or the file's
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"?', re.DOTALL)
@@ -42,9 +48,17 @@ _decode_one = msgspec.json.Decoder(Event).decode
 _decode_many = msgspec.json.Decoder(list[Event]).decode
 
 
+class NoTraceError(TraceError):
+    pass
+
+
 class Scan:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    """Of one trace. ``text`` is its beginning, if the scan of the trace before it has read that far."""
+
+    def __init__(self, source: Source, text: str = "") -> None:
+        self._source, self._unread = source, text
+        self.following = ""  # the beginning of the next trace, once the batches are done
+        self.skipped_text = False  # whether anything else came after this one
         self._closed = False
         self.header: dict[str, Any] = {}  # the fields around the events, once the batches are done
         self.truncated = False
@@ -53,24 +67,29 @@ class Scan:
     def batches(self) -> Iterator[list[Event]]:
         before, text = self._find_events()
         more = True
-        while more and not self._closed:
+        while more and not (self._closed or self.following):
             block = self._source.read()
             text, more = text + block, bool(block)
-            events, text = (more and self._at_once(text)) or self._one_by_one(text, more)
+            events, text = (more and self._at_once(text)) or self._up_to_next_trace(text, more)
             if len(text) > MAX_EVENT_BYTES:
                 raise TraceError(f"has an event of more than {MAX_EVENT_BYTES >> 20} MiB, which is the limit")
             yield events
         self.truncated = not self._closed
-        while len(text) <= MAX_EVENT_BYTES and (block := self._source.read()):
+        while self._closed and len(text) <= MAX_EVENT_BYTES and (block := self._source.read()):
             text += block
+        end = _end_of_header(text) if before and self._closed else 0
         if before:
-            self.header = _fields(f"{before}]}}") | (_fields(f'{{"": 0{text}') if self._closed else {})
+            self.header = _fields(f"{before}]}}") | (_fields(f'{{"": 0{text[:end]}') if self._closed else {})
+        if self._closed and (rest := text[end:].lstrip(_FILLER)):
+            begins = _TRACE_BEGINS.search(rest)
+            self.following = rest[begins.start() :] if begins else ""
+            self.skipped_text = len(self.following) < len(rest)
 
     def _find_events(self) -> tuple[str, str]:
         """The text up to the opening bracket of the events (none for a bare array), and what follows."""
         text = ""
-        while len(text) <= MAX_EVENT_BYTES and (block := self._source.read()):
-            text += block
+        while len(text) <= MAX_EVENT_BYTES and (block := self._unread or self._source.read()):
+            text, self._unread = text + block, ""
             if (bare := _BARE_ARRAY.match(text)) and ('"ph"' in text or "{" not in text):
                 return "", text[bare.end() :]
             if text.lstrip()[:1] not in ("{", ""):
@@ -78,7 +97,7 @@ class Scan:
             if key := _EVENTS_KEY.search(text):
                 return text[: key.end()], text[key.end() :]
         check_depth(text[: 1 << 16] if text.lstrip()[:1] in ("{", "[") else "")
-        raise self._source.not_a_trace()
+        raise NoTraceError(self._source.what_it_is())
 
     def _at_once(self, text: str) -> tuple[list[Event], str] | None:
         start = _skip_gap(text, 0)
@@ -89,6 +108,16 @@ class Scan:
                         return _decode_many(prepare(f"[{text[start : ends[-1]]}]")), text[ends[-1] :]
                 break
         return None
+
+    def _up_to_next_trace(self, text: str, more: bool) -> tuple[list[Event], str]:
+        """A trace that was cut off must not take the next one's events for its own."""
+        if (another := _NEXT_TRACE.search(text)) is None:
+            return self._one_by_one(text, more)
+        events, rest = self._one_by_one(text[: another.start()], more=False)
+        if self._closed:
+            return events, rest + text[another.start() :]
+        self.following = text[another.start() :]
+        return events, ""
 
     def _one_by_one(self, text: str, more: bool) -> tuple[list[Event], str]:
         """The events of ``text``, and the rest: one that is not whole yet, or what follows the last."""
@@ -112,6 +141,15 @@ class Scan:
                     raise TraceError(f"is damaged: more than {MAX_DAMAGED:,} of its events cannot be read")
             start = end
         return events, text[start:]
+
+
+def _end_of_header(text: str) -> int:
+    """Where a trace's object ends, in the text that follows its events."""
+    opening = '{"": 0'
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(opening + text)[1] - len(opening)
+    except ValueError:
+        return ends.end() if (ends := _HEADER_ENDS.search(text)) else len(text)
 
 
 def _skip_gap(text: str, start: int) -> int:

@@ -56,10 +56,10 @@ class Source:
         block, self._unread = self._unread or self._read_bytes(BLOCK_BYTES), b""
         return self._decoder.decode(block, final=not block) or (self.read() if block else "")
 
-    def not_a_trace(self) -> TraceError:
+    def what_it_is(self) -> str:
         what = "damaged" if self.cut_short and not self._head else identify(self._head)
         subject = f"it is {self._packing}, and what it holds" if self._packing else "it"
-        return TraceError(f"is not a profile or a trace: {subject} seems to be {what}")
+        return f"is not a profile or a trace: {subject} seems to be {what}"
 
     def _read_bytes(self, size: int) -> bytes:
         parts: list[bytes] = []

@@ -1,6 +1,5 @@
 """What the page shows, as JSON whose size does not grow with the number of events."""
 
-import datetime
 from typing import Any
 
 import numpy as np
@@ -78,10 +77,7 @@ def _sentence(text: str) -> str:
 
 
 def _origin(metadata: Metadata) -> str:
-    parts = [metadata.host, "" if metadata.rank is None else f"rank {metadata.rank}"]
-    if 10**18 < metadata.origin_unix_ns < 2**63:  # some traces count from the machine's start
-        moment = datetime.datetime.fromtimestamp(metadata.origin_unix_ns // 10**9, datetime.timezone.utc)
-        parts.append(f"{moment:%Y-%m-%d %H:%M} UTC")
+    parts = [metadata.host, "" if metadata.rank is None else f"rank {metadata.rank}", metadata.began()]
     return ", ".join(filter(None, [f"Recorded by {metadata.source}", *parts]))
 
 

@@ -12,7 +12,7 @@ def short_name(name: str) -> str:
 
 
 def module_classes(recorded: Recorded) -> dict[str, str]:
-    """By path. Each capture is asked, since the ranks of a pipeline hold different modules."""
-    listed = (capture.metadata.extra.get("module_classes") for capture in recorded.captures)
-    classes = {path: name for own in listed if isinstance(own, dict) for path, name in own.items()}
+    """By path."""
+    classes = recorded.metadata.extra.get("module_classes")
+    classes = classes if isinstance(classes, dict) else {}
     return {path: short_name(str(name)) for path, name in classes.items()}
