@@ -129,3 +129,8 @@ def test_diff_counts_as_the_table_does(tmp_path, capsys):
     constructed([("a", 0, 10), ("a", 1, 5)]).save(path := str(tmp_path / "a.parquet"))
     assert main(["diff", path, path, "--metric", "calls", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["ops"] == [{"name": "a", "calls": {"before": 1, "after": 1}}]
+
+
+def test_among_many_names():
+    events = [(f"op {n}", 10 * n + depth, 8 - 2 * depth) for n in range(50_000) for depth in range(1 + n % 2)]
+    assert {(row["calls"], row["total_ns"]) for row in totals(constructed(events)).values()} == {(1, 8)}

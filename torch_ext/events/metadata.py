@@ -74,7 +74,7 @@ class Metadata:
     def process(self) -> Process:
         stated = self.extra.get("process")
         stated = stated if isinstance(stated, dict) else {}
-        usual = Process._field_defaults.items()
+        usual = Process()._asdict().items()
         return Process(
             **{name: stated[name] for name, value in usual if type(stated.get(name)) is type(value)}
         )

@@ -40,9 +40,10 @@ def find_recursion(events: pa.Table) -> Recursion:
 
 def _on_cycles(name: np.ndarray, parent: np.ndarray, size: int) -> np.ndarray:
     """For each name, whether a chain of calls may lead back to it. That rules out most rows cheaply."""
-    caller = look_up(with_last(name, size), parent)
-    examples = group(caller, name, dtype=np.int32)[1]
-    caller, callee = caller[examples], name[examples]
+    pairs = look_up(with_last(name if size < 2**15 else name.astype(np.int64), size), parent)
+    pairs *= size
+    pairs += name
+    caller, callee = np.divmod(pa.array(pairs).unique().to_numpy(), size)
     for _ in range(_MOST_TRIMS):
         calls, is_called = np.zeros((2, size + 1), bool)
         calls[caller], is_called[callee] = True, True
