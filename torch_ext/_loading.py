@@ -49,7 +49,7 @@ def load(path: PathLike) -> Profile:
 def load_together(paths: Sequence[str]) -> Profile:
     """Opens files, and the latest job of each folder, as the ranks of one job."""
     files: dict[str, Capture] = {}
-    notes = []
+    notes: list[str] = []
     for path in (os.path.expanduser(os.fspath(path)) for path in paths):
         if os.path.isdir(path):
             found, own_notes = _latest_job(path)
@@ -121,11 +121,22 @@ def _read(path: str, packed: bytes | None = None, as_saved: bool = False) -> dic
         notes = [note for note in metadata.notes if note not in metadata.failed_passes()]
         parts[0] = events, replace(metadata, notes=notes)
         del events
+    _free_repeated_ranks([metadata for _, metadata in reversed(parts)])
     captures: dict[str, Capture] = {}
+    is_lazy = len(parts) == 1 and not found.is_finished
     for number in range(1, len(parts) + 1):
         pipeline = captures[path if number == 1 else f"{path} (trace {number})"] = Pipeline(parts.pop)
-        pipeline.read(placed=found.is_finished)
+        pipeline.read(placed=not is_lazy)
     return captures
+
+
+def _free_repeated_ranks(traces: list[Metadata]) -> None:
+    """Traces in one file cannot be opened apart. So one whose rank is taken gets the next free number."""
+    holders: dict[int | None, object] = {}
+    for own in traces:
+        if own.rank is not None and holders.setdefault(own.rank, process_of(own)) != process_of(own):
+            own.notes.append(f"This trace was rank {own.rank} of another job.")
+            own.rank = None
 
 
 def _can_be_finished(metadata: Metadata) -> bool:

@@ -65,3 +65,9 @@ def test_a_trace_that_was_cut_before_the_next(load):
         assert names(load(trace("a", 3)[:-12] + trace("b", 3))) == {"a": 2, "b": 3}
     with pytest.warns(RuntimeWarning, match="truncated"):
         assert names(load(trace("a", 3) + trace("b", 3)[:-30])) == {"a": 3, "b": 2}
+
+
+def test_one_rank_of_two_jobs(load):
+    profile = load(b"".join(trace(host, host_name=host, distributedInfo={"rank": 0}) for host in "ab"))
+    assert profile.events.select(["name", "rank"]).to_pydict() == {"name": ["a", "b"], "rank": [0, 1]}
+    assert profile.metadata["notes"] == ["Rank 1: This trace was rank 0 of another job."]
