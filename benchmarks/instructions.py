@@ -108,7 +108,7 @@ def idle(counter: Counter, step: Work) -> None:
 def added(counter: Counter, title: str, work: Work, profilers: dict[str, Profiler]) -> None:
     with ours() as prof:
         work()
-    events = sum(prof.totals()["calls"].to_pylist())
+    events = sum(kind in ("op", "annotation", "runtime") for kind in prof.events["kind"].to_pylist())
     base = np.median(counter.count(work))
     print(f"\n{title}: {events:,} events in {base / 1e6:.1f} million instructions")
     for name, profiler in profilers.items():

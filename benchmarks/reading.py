@@ -46,7 +46,8 @@ def measure(who: str, wanted: int, folder: str) -> Figures:
     with torch_ext.profile() as sample:
         step()
     sample.table()
-    each = sum(sample.totals()["calls"].to_pylist())  # what both profilers record: we add modules and steps
+    # What both profilers record: we add modules and steps.
+    each = sum(kind in ("op", "annotation", "runtime") for kind in sample.events["kind"].to_pylist())
     steps = round(wanted / each)
     Path("/proc/self/clear_refs").write_text("5")
     before = memory("VmRSS")

@@ -58,8 +58,8 @@ def count_ops(work: Work) -> int:
         work()
     with torch_profiler() as theirs:
         work()
-    totals = [row for row in ours.totals().to_pylist() if row["kind"] in ("op", "annotation")]
-    counts = Counter({row["name"]: row["calls"] for row in totals})
+    rows = ours.events.select(["kind", "name"]).to_pylist()
+    counts = Counter(row["name"] for row in rows if row["kind"] in ("op", "annotation"))
     del counts[GENERATE]  # a span that only we add
     assert counts == Counter(event.name() for event in theirs.profiler.kineto_results.events())
     return counts.total()

@@ -46,8 +46,12 @@ def trace(tmp_path_factory, request):
 
 def test_counts_and_times_equal_a_sum_over_the_file(trace):
     calls, time = collections.Counter(), collections.Counter()
-    for event in json.loads(trace.read_text(), parse_float=Decimal)["traceEvents"]:
-        if event.get("cat") in ("cpu_op", "user_annotation") and not event["name"].startswith("ProfilerStep"):
+    events = json.loads(trace.read_text(), parse_float=Decimal)["traceEvents"]
+    spans, ends = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")], {}
+    for event in sorted(spans, key=lambda event: (event["ts"], -event["dur"])):
+        is_recursive = event["ts"] < ends.get(key := (event["tid"], event["name"]), 0)
+        if not is_recursive and not event["name"].startswith("ProfilerStep"):
+            ends[key] = event["ts"] + event["dur"]
             calls[event["name"]] += 1
             time[event["name"]] += event["dur"] * 1000
     totals = torch_ext.load(trace).totals().to_pylist()
