@@ -1,5 +1,6 @@
 """Estimates against real runs of the same functions."""
 
+import copy
 import gc
 import inspect
 import json
@@ -213,7 +214,7 @@ def test_indices_and_masks_have_their_true_values():
     def compute():
         positions = torch.arange(12).view(3, 4)
         positions[1] += outside[2:6]
-        mask = positions.t() % 3 == 0
+        mask = copy.deepcopy(positions).t() % 3 == 0
         return positions.tolist(), mask.nonzero().tolist(), int(mask.sum()), torch.linspace(0, 1, 3).tolist()
 
     found = []

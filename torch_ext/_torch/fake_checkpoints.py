@@ -4,7 +4,9 @@ import functools
 import importlib
 import importlib.util
 import itertools
+import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +102,9 @@ def _patch_addresses(listener: Listener) -> None:
         return vars(storage)[_ADDRESS]
 
     def of_tensor(tensor: FakeTensor) -> int:
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        if next((name for name in callers if not name.startswith("torch_ext.")), "").startswith("torch."):
+            return 0  # by which torch knows that it has no memory, as when it copies one
         return of_storage(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.element_size()
 
     listener.patch(torch.UntypedStorage, "data_ptr", of_storage)

@@ -55,6 +55,10 @@ def refuse_older_tensor(listener: Listener) -> Exception:
 class _Mode(FakeTensorMode):
     is_over = False
 
+    def __deepcopy__(self, _: object) -> "_Mode":
+        """A copy of a tensor copies its attributes, and must stay in this mode."""
+        return self
+
     @property
     def in_kernel_invocation(self) -> bool:
         """Under torch's own flag, one thread's op would make another's tensors say that they are on meta."""
