@@ -61,6 +61,7 @@ PYBIND11_MODULE(_sandbox, module) {
   module.def("patch_new_libraries", [] { is_on ? rebind(all_hooks()) : void(); });
   module.def("start_measuring", &start_measuring);
   module.def("stop_measuring", &stop_measuring);
+  module.def("count_changes", &count_changes);
   module.def("is_inside", &is_inside);
   module.def("state_role", [](int role) -> int { return std::exchange(stated_role, Role(role)); });
 }

@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <deque>
 #include <filesystem>
@@ -44,7 +45,7 @@ struct State {
   std::mutex mutex;
   string root;
   std::unordered_map<ino_t, Mirror> mirrors;  // by inode, which a rename keeps
-  bool has_changes = false;
+  std::atomic<long> changes{0};
 }& state = *new State;
 
 bool is_within(std::string_view path, std::string_view folder) {
@@ -192,7 +193,7 @@ void mirror_parents(std::vector<Place>& places) {
     if (!is_folder(place.actual)) fail(status_of(place.actual) ? ENOTDIR : ENOENT);
     if (!is_mirrored(place)) mirror_folder(parent, place);
   }
-  state.has_changes = true;
+  ++state.changes;
 }
 
 string prepare_change(std::vector<Place>& places, Use use) {
@@ -217,7 +218,7 @@ string prepare_change(std::vector<Place>& places, Use use) {
 
 Redirection choose(int folder, const char* path, Use use, bool follows_link) {
   const bool only_reads = use == Use::kRead || use == Use::kList || use == Use::kEnter;
-  if (only_reads && !state.has_changes) return {};
+  if (only_reads && !state.changes) return {};
   const string base = *path == '/' ? "" : path_of(folder);
   if (*path != '/' && !base.starts_with('/')) fail(ENOENT);
   std::vector<Place> places = walk(*path == '/' ? string(path) : base + "/" + path, follows_link);
@@ -242,7 +243,11 @@ void start_overlay(const string& folder) {
   const std::lock_guard lock(state.mutex);
   state.root = folder;
   state.mirrors = {{status_of(folder).value().st_ino, {}}};
-  state.has_changes = false;
+  state.changes = 0;
+}
+
+long count_changes() {
+  return state.changes;
 }
 
 Redirection redirect(int folder, const char* path, Use use, bool follows_link) {

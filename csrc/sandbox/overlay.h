@@ -29,6 +29,9 @@ inline constexpr long long kLargestCopy = 1LL << 30;
 // `folder` must be empty, and its path must be absolute and hold no symbolic link.
 void start_overlay(const std::string& folder);
 
+// How many calls have set out to change something since the start.
+long count_changes();
+
 // Where a call must go instead. `folder` is a descriptor or AT_FDCWD, as for openat.
 Redirection redirect(int folder, const char* path, Use use, bool follows_link);
 

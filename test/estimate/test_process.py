@@ -130,6 +130,24 @@ def test_a_library_works_and_saves_after_an_estimate(is_imported, table, tmp_pat
     assert torch.load("total.pt").item() == 50000
 
 
+def test_a_module_that_makes_its_folder_and_its_log_at_import_does_so_again(run_python, tmp_path):
+    (tmp_path / "setup_run.py").write_text(
+        "import logging, os\nos.makedirs('out')\n"
+        "logging.basicConfig(filename='out/log', format='%(message)s')"
+    )
+    source = """
+        import logging, torch, torch_ext
+        def train():
+            import setup_run
+            torch.save(torch.ones(2), "out/model.pt")
+            logging.error("saved")
+        torch_ext.estimate(train)
+        train()
+    """
+    run_python(source)
+    assert (tmp_path / "out/log").read_text() == "saved\n" and torch.load("out/model.pt").tolist() == [1, 1]
+
+
 def test_a_tensor_that_was_kept_cannot_make_a_real_run_fake():
     kept = []
     torch_ext.estimate(lambda: kept.append(torch.ones(3)))
@@ -205,12 +223,16 @@ def test_a_worker_thread_that_outlives_the_estimate_works_for_real():
     assert torch.load("model.pt")["weight"].any()
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # its SystemExit
 def test_a_daemon_that_still_trains_is_stopped_and_never_saves():
     has_begun = threading.Event()
 
     def forever():
-        while True:
-            train(), has_begun.set()
+        try:
+            while True:
+                train(), has_begun.set()
+        finally:
+            open("model.pt", "wb").close()
 
     daemon = threading.Thread(target=forever, daemon=True)
     estimate = torch_ext.estimate(lambda: (daemon.start(), has_begun.wait()))

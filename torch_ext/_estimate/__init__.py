@@ -31,7 +31,7 @@ from ..events.columns import text
 from ..passes.estimates import ADDS_TO_VIEW, add_gradients_in_place, drop_times
 from ..passes.pipeline import Pipeline
 from ..result import Profile
-from .leftovers import Leftovers
+from .leftovers import LeftoverTensors, forget_discarded_files
 from .processes import refuse_processes
 from .refusals import Refusals
 from .sandbox import Sandbox
@@ -114,7 +114,8 @@ class Estimate:
         real_objects = RealObjects(listener)
         faking = fakes.Faking(listener, real_objects.note_tensor)
         if not self._ends_program:
-            undo.callback(Leftovers(faking.made).remove)
+            undo.callback(LeftoverTensors(faking.made).remove)
+            forget_discarded_files(undo, sandbox)
         undo.callback(faking.end)
         _keep_settings(undo)
         with fakes.unrecorded():

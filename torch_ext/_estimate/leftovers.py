@@ -1,18 +1,54 @@
-"""Takes fake tensors out of global variables and caches, where a later real run would find them."""
+"""Removes what an estimate leaves in the process, where a later real run would find it."""
 
 import functools
 import gc
+import logging
+import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
+
+from .._torch.patching import Undo
+from ..events.stacks import USER, owner_of
+from .sandbox import Sandbox
 
 _DEPTH = 12  # in references, from a variable to a tensor
 _CACHE_TYPE: Any = type(functools.cache(len))
 
 
-class Leftovers:
-    """Make it before the estimate, since it notes what each module's variables hold."""
+def forget_discarded_files(undo: Undo, sandbox: Sandbox) -> None:
+    """Call it before the sandbox starts. Code that has made a folder or a log would not do so again."""
+    run, handlers = SourceFileLoader.exec_module, set(_log_files())
+
+    def run_and_watch(loader: SourceFileLoader, module: ModuleType) -> None:
+        before = sandbox.count_changes()
+        run(loader, module)
+        if sandbox.count_changes() != before and owner_of(f"{loader.path}(1): <module>") == USER:
+            undo.callback(_forget, loader.name, module)
+
+    def close_logs() -> None:
+        for logger, handler in set(_log_files()) - handlers:
+            if os.fstat(handler.stream.fileno()).st_nlink == 0:
+                logger.removeHandler(handler)
+                handler.close()
+
+    undo.callback(close_logs)
+    sandbox.patch(undo, SourceFileLoader, "exec_module", run_and_watch)
+
+
+def _log_files() -> list[tuple[logging.Logger, Any]]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    pairs = [(own, handler) for own in loggers if isinstance(own, logging.Logger) for handler in own.handlers]
+    return [pair for pair in pairs if isinstance(pair[1], logging.FileHandler) and pair[1].stream]
+
+
+class LeftoverTensors:
+    """Finds fake tensors in global variables and caches.
+
+    Make it before the estimate, since it notes what each module's variables hold.
+    """
 
     def __init__(self, is_fake: Callable[[object], bool]) -> None:
         self._is_fake = is_fake
@@ -92,7 +128,7 @@ def _class_variables(module: ModuleType) -> list[object]:
 
 def _forget(name: str, module: ModuleType) -> None:
     """The next import runs the module again, on real tensors."""
-    del sys.modules[name]
+    sys.modules.pop(name, None)
     package, _, last = name.rpartition(".")
     if package in sys.modules and _variables(sys.modules[package]).get(last) is module:
         del _variables(sys.modules[package])[last]

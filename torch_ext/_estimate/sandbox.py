@@ -44,6 +44,7 @@ class Sandbox:
     def __init__(self) -> None:
         self._library = _native.load("sandbox")
         self.is_inside: Callable[[], bool] = self._library.is_inside
+        self.count_changes: Callable[[], int] = self._library.count_changes
 
     def start(self, undo: Undo, refusals: Refusals) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="torch_ext-estimate-")).resolve()
@@ -52,6 +53,8 @@ class Sandbox:
         undo.callback(self._library.stop)
         self._library.start(bytes(scratch), [*sys._current_frames().keys() - {threading.get_ident()}])
         undo.callback(self._library.state_role, self._library.state_role(_INSIDE))
+        undo.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
+        sys.dont_write_bytecode = True  # it would be discarded
         self._verify(probe)
         self._follow(undo, importlib.machinery.ExtensionFileLoader, "create_module")
         self._follow(undo, ctypes.CDLL, "__init__")

@@ -86,6 +86,8 @@ class Threads:
         self._is_over = True
         for task in list(self._tasks):
             task.cancel()
+        for thread in self._to_stop:  # so that its cleanup is still inside
+            thread.join(_PATIENCE_FOR_DAEMON_S)
 
     def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **options: Any) -> Any:
