@@ -190,9 +190,10 @@ def test_files_of_version_1_open_whole(name):
     assert (sum(values(prof, "self_ns")), prof.peak_memory()) == (137000, {"cpu": 24, "mps": 1792})
 
 
-def test_a_spool_of_version_2_opens_whole():
+@pytest.mark.parametrize("name", ["v2.spool", "v1-more-kinds.parquet"])
+def test_a_spool_of_version_2_and_the_profile_that_its_release_saved_open_whole(name):
     """It holds a sleep of 50 ms, and a step of Linear(8, 64) on mps with momentum."""
-    prof = torch_ext.load(FIXTURES / "v2.spool")
+    prof = torch_ext.load(FIXTURES / name)
     kinds = {"op": 34, "memory": 24, "held": 7, "reading": 6, "module": 2}
     assert Counter(values(prof, "kind")) == kinds | {"step": 1, "python": 1, "annotation": 1}
     assert (prof.dropped, prof.peak_memory()) == (0, {"mps": 41216, "cpu": 8})
