@@ -20,7 +20,7 @@ pid_t owner = 0;
 const Hooks& all_hooks() {
   static const Hooks& hooks = *[] {
     auto* made = new Hooks;
-    add_file_hooks(*made), add_program_hooks(*made);
+    add_file_hooks(*made), add_program_hooks(*made), add_stream_hooks(*made);
     return made;
   }();
   return hooks;
@@ -62,6 +62,7 @@ PYBIND11_MODULE(_sandbox, module) {
   module.def("start_measuring", &start_measuring);
   module.def("stop_measuring", &stop_measuring);
   module.def("count_changes", &count_changes);
+  module.def("drop_writes_to", &drop_writes_to);
   module.def("is_inside", &is_inside);
   module.def("state_role", [](int role) -> int { return std::exchange(stated_role, Role(role)); });
 }

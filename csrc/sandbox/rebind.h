@@ -3,6 +3,7 @@
 
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 namespace torch_ext::sandbox {
 
@@ -15,6 +16,8 @@ void* hook(Function function) {
 
 void add_file_hooks(Hooks& hooks);
 void add_program_hooks(Hooks& hooks);
+void add_stream_hooks(Hooks& hooks);
+void drop_writes_to(const std::vector<int>& descriptors);
 
 // Patches each library that is not patched yet, except this one. The GIL guards these two.
 void rebind(const Hooks& hooks);

@@ -182,6 +182,19 @@ def test_random_calls_give_what_they_give_for_real(seed, tmp_path):
     assert estimated == real and everything(tmp_path) != before
 
 
+@pytest.mark.parametrize("mode", ["wb", "ab", "w+b"])
+def test_a_file_that_was_open_before_gets_only_what_is_written_outside(mode):
+    def function():
+        torch.save(weights(), file), np.save(file, np.ones(9999))
+        file.truncate(2), file.write(b"still in the buffer")
+
+    with open("log", mode) as file:
+        file.write(b"before")
+        torch_ext.estimate(function)
+        file.write(b", after")
+    assert Path("log").read_bytes() == b"before, after"
+
+
 def test_a_write_through_a_new_hard_link_does_not_reach_the_file():
     Path("old").write_text("real")
     torch_ext.estimate(lambda: (os.link("old", "new"), Path("new").write_text("fake")))

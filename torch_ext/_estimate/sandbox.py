@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib.machinery
+import io
 import os
+import stat
 import sys
 import tempfile
 import threading
@@ -15,6 +18,7 @@ import fsspec
 import torch
 
 from .. import _native
+from .._guest import ignoring
 from .._torch.patching import Undo
 from .refusals import Refusals
 
@@ -49,12 +53,16 @@ class Sandbox:
     def start(self, undo: Undo, refusals: Refusals) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="torch_ext-estimate-")).resolve()
         (probe := scratch / "probe").touch()
+        streams = _open_for_writing()
+        _flush(streams)
+        self._library.drop_writes_to([stream.fileno() for stream in streams])
         undo.callback(os.chdir, os.getcwd())
         undo.callback(self._library.stop)
         self._library.start(bytes(scratch), [*sys._current_frames().keys() - {threading.get_ident()}])
         undo.callback(self._library.state_role, self._library.state_role(_INSIDE))
         undo.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
         sys.dont_write_bytecode = True  # it would be discarded
+        undo.callback(_flush, streams)
         self._verify(probe)
         self._follow(undo, importlib.machinery.ExtensionFileLoader, "create_module")
         self._follow(undo, ctypes.CDLL, "__init__")
@@ -123,3 +131,31 @@ class Sandbox:
             return call
 
         self.patch(undo, fsspec.AbstractFileSystem, "__getattribute__", get)
+
+
+def _open_for_writing() -> list[io.IOBase]:
+    """The job's Python files that are stored somewhere. Standard output and error go on as they do."""
+
+    def status_of(stream: Any) -> os.stat_result | None:
+        with ignoring(AttributeError, OSError, ValueError):  # it is closed, or has no descriptor
+            return os.fstat(stream.fileno())
+        return None
+
+    standard = [*filter(None, map(status_of, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))]
+    return [
+        stream
+        for stream in gc.get_objects()
+        if type(stream) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+        and (status := status_of(stream))
+        and stat.S_ISREG(status.st_mode)
+        and status.st_nlink
+        and stream.writable()
+        and not any(os.path.samestat(status, other) for other in standard)
+    ]
+
+
+def _flush(streams: list[io.IOBase]) -> None:
+    for stream in streams:
+        with ignoring(OSError, ValueError):
+            stream.flush()
+            stream.tell()  # a buffer then learns where its file really is
