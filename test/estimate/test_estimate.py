@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import json
+import math
 import subprocess
 import sys
 from collections import Counter
@@ -270,3 +271,44 @@ def test_run_estimates_a_script_for_mps_with_no_flag_for_the_device(tmp_path):
     assert report["verdict"][0].startswith("The estimated peak on mps is 32.0 GiB")
     assert "aten::linear_backward" in [row["name"] for row in report["tables"]["op"]]
     assert torch_ext.load(report["output"]).peak_memory() == report["peak_memory"]
+
+
+def test_a_loss_can_be_logged_in_the_usual_ways_but_not_inside_a_forward_pass(capsys):
+    def function():
+        loss, losses = torch.randn(3).sum().item(), torch.zeros(2)
+        losses[0] = loss
+        print(json.dumps([loss, math.log(loss)]), torch.tensor([loss]).shape, copy.deepcopy(loss))
+
+    assert "made-up value" in torch_ext.estimate(function).table()
+    assert capsys.readouterr().out == "[1.0, 0.0] torch.Size([1]) 1.0\n"
+
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x if math.exp(x.sum().item()) > 2 else -x
+
+    with pytest.raises(RuntimeError, match="needs real values"):
+        torch_ext.estimate(lambda: Gate()(torch.randn(3)))
+
+
+def test_sizes_that_depend_on_known_masks_and_lengths_are_right():
+    def function():
+        scores = nn.Linear(8, 64)(torch.randn(200, 16, 8))
+        torch.distributions.Categorical(logits=scores).sample()
+        kept = scores[torch.arange(200) % 4 == 0].log_softmax(-1)
+        nn.functional.ctc_loss(kept, torch.randint(1, 64, (16, 9)), [50] * 16, [9] * 16)
+        assert kept.shape == (50, 16, 64)
+
+    estimate, _, peaks = both(function)
+    assert estimate.peak_memory()["cpu"] == pytest.approx(peaks["cpu"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda: nn.Embedding(9, 4, sparse=True)(torch.arange(3)).sum().backward(), "a sparse tensor"),
+        (lambda: nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), "DistributedDataParallel reads"),
+    ],
+)
+def test_what_would_be_counted_wrongly_is_refused(function, cause):
+    with pytest.raises(RuntimeError, match=f"Cannot estimate .*{cause}"):
+        torch_ext.estimate(function)

@@ -233,6 +233,20 @@ def test_a_checkpoint_can_be_loaded_again_and_an_older_one_has_its_counters():
     assert torch_ext.estimate(function).peak_memory()["cpu"] > 4 << 36
 
 
+def test_safetensors_reads_back_every_tensor_that_it_saved():
+    def function():
+        saved = {"large": torch.empty(1 << 28), "half": torch.randn(3).half(), "steps": torch.arange(3)}
+        safetensors.torch.save_file(saved, "new", metadata={"format": "pt"})
+        loaded = safetensors.torch.load_file("new")
+        assert {name: (t.shape, t.dtype) for name, t in loaded.items()} == {
+            name: (t.shape, t.dtype) for name, t in saved.items()
+        }
+        assert loaded["steps"].tolist() == [0, 1, 2] and os.stat("new").st_blocks < 1 << 16
+        assert safetensors.torch.load(safetensors.torch.save({"half": saved["half"]}))["half"].shape == (3,)
+
+    assert "checkpoint was not saved" in torch_ext.estimate(function).table()
+
+
 def test_remote_storage_is_refused_before_it_is_changed():
     remote = fsspec.filesystem("memory")
     remote.pipe("/model.ckpt", b"real")

@@ -148,6 +148,28 @@ def test_a_module_that_makes_its_folder_and_its_log_at_import_does_so_again(run_
     assert (tmp_path / "out/log").read_text() == "saved\n" and torch.load("out/model.pt").tolist() == [1, 1]
 
 
+def test_older_helpers_of_a_training_loop_work_for_real_afterwards():
+    class Tracker:
+        def __init__(self):
+            self.models, self.last = [], None
+
+    scaler, generator, tracker = torch.amp.GradScaler("cpu"), torch.Generator().manual_seed(1), Tracker()
+    orders = []
+
+    def function():
+        tracker.models.append(model := nn.Linear(2, 2))
+        loss = sum(each(torch.ones(2)).sum() for each in tracker.models)
+        scaler.scale(loss + (0 if tracker.last is None else tracker.last)).backward()
+        scaler.step(torch.optim.SGD(model.parameters())), scaler.update()
+        tracker.last = loss.detach()
+        orders.append(torch.randperm(20, generator=generator).tolist())
+
+    torch_ext.estimate(function)
+    function()
+    assert len(tracker.models) == 1 and type(tracker.last) is torch.Tensor
+    assert orders[1] == torch.randperm(20, generator=torch.Generator().manual_seed(1)).tolist()
+
+
 def test_a_tensor_that_was_kept_cannot_make_a_real_run_fake():
     kept = []
     torch_ext.estimate(lambda: kept.append(torch.ones(3)))

@@ -62,7 +62,7 @@ def estimate(function: Callable[[], object]) -> Profile:
         raise TypeError(f"estimate() takes a function that builds a model and runs it, not {function!r}")
     if isinstance(function, torch.nn.Module):
         raise TypeError("estimate() takes a function that builds a model and runs it, not the model itself")
-    running = Estimate().start()
+    running = Estimate(function).start()
     try:
         function()
         running.wait_for_threads()
@@ -76,15 +76,16 @@ class Estimate:
     """The thread that starts it must end it.
 
     Args:
-        ends_program: files then stay protected after the stop, since exit handlers may still save.
+        function: what will run. Without one the estimate is of the whole program, and files stay protected
+            after the stop, since exit handlers may still save.
     """
 
-    def __init__(self, ends_program: bool = False) -> None:
+    def __init__(self, function: Callable[[], object] | None = None) -> None:
         self._recording, self._recorder = Recording(_OPTIONS), _native.load("recorder")
         self._sandbox, self._refusals = Sandbox(), Refusals(self.note)
         self._modes, self._undo = contextlib.ExitStack(), Undo(self._recording.problems)
         self._notes = {_NOTE: None}
-        self._ends_program, self._has_failed = ends_program, False
+        self._function, self._ends_program, self._has_failed = function, function is None, False
 
     def start(self, steps: int | None = None) -> "Estimate":
         """After that many of an optimizer's steps, the program is ended."""
@@ -108,13 +109,14 @@ class Estimate:
             kernels=KernelMemory(_native.load("sandbox")),
             note=self.note,
             allows_stand_in=refusals.allows_stand_in,
+            may_log=refusals.may_log,
             is_inside=sandbox.is_inside,
             patch=functools.partial(sandbox.patch, undo),
         )
         real_objects = RealObjects(listener)
-        faking = fakes.Faking(listener, real_objects.note_tensor)
+        faking = fakes.Faking(listener, real_objects.note_argument)
         if not self._ends_program:
-            undo.callback(LeftoverTensors(faking.made).remove)
+            undo.callback(LeftoverTensors(faking.made, self._function).remove)
             forget_discarded_files(undo, sandbox)
         undo.callback(faking.end)
         _keep_settings(undo)
@@ -206,6 +208,7 @@ def _keep_settings(undo: Undo) -> None:
     undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
     undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+    undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     with fakes.unrecorded():
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         if device.has_mps():

@@ -11,6 +11,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from .._torch.patching import Undo
+from .._torch.real_objects import is_plain_object
 from ..events.stacks import USER, owner_of
 from .sandbox import Sandbox
 
@@ -25,7 +26,7 @@ def forget_discarded_files(undo: Undo, sandbox: Sandbox) -> None:
     def run_and_watch(loader: SourceFileLoader, module: ModuleType) -> None:
         before = sandbox.count_changes()
         run(loader, module)
-        if sandbox.count_changes() != before and owner_of(f"{loader.path}(1): <module>") == USER:
+        if sandbox.count_changes() != before and _is_users(loader.path):
             undo.callback(_forget, loader.name, module)
 
     def close_logs() -> None:
@@ -45,14 +46,15 @@ def _log_files() -> list[tuple[logging.Logger, Any]]:
 
 
 class LeftoverTensors:
-    """Finds fake tensors in global variables and caches.
+    """Finds fake tensors in global variables, in the user's older objects, and in caches.
 
     Make it before the estimate, since it notes what each module's variables hold.
     """
 
-    def __init__(self, is_fake: Callable[[object], bool]) -> None:
+    def __init__(self, is_fake: Callable[[object], bool], function: object) -> None:
         self._is_fake = is_fake
         self._before = {name: dict(_variables(module)) for name, module in _modules().items()}
+        self._objects = [(own, dict(own)) for own in _variables_of_users_objects(function)]
         self._clean: set[int] = set()
 
     def remove(self) -> None:
@@ -68,6 +70,8 @@ class LeftoverTensors:
         for cache in objects:
             if type(cache) is _CACHE_TYPE and cache.cache_info().currsize and self._holds_fake(cache):
                 cache.cache_clear()
+        for variables, earlier in self._objects:
+            self._clean_variables(variables, earlier)
         for name, module in modules.items():
             if name.partition(".")[0] in ("torch", "torch_ext"):
                 continue
@@ -90,6 +94,8 @@ class LeftoverTensors:
             for key, value in list(dict.items(cache)):
                 if self._holds_fake(value):
                     del cache[key]
+        elif type(cache) is list and self._holds_fake(cache):
+            cache[:] = [value for value in cache if not self._holds_fake(value)]
 
     def _holds_fake(self, *roots: object) -> bool:
         seen: set[int] = set()
@@ -119,6 +125,21 @@ def _modules() -> dict[str, ModuleType]:
 
 def _variables(module: ModuleType) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__")  # a lazy module would load if it were asked
+
+
+def _variables_of_users_objects(function: object) -> list[dict[str, Any]]:
+    """Of those that the function encloses, and those in the variables of the user's modules."""
+    values = gc.get_referents(*getattr(function, "__closure__", None) or ())
+    values += [getattr(function, "__self__", None), *getattr(function, "args", ())]
+    for name, module in _modules().items():
+        file = _variables(module).get("__file__")
+        if name == "__main__" or (isinstance(file, str) and _is_users(file)):
+            values += _variables(module).values()
+    return [vars(value) for value in values if is_plain_object(value)]
+
+
+def _is_users(file: str) -> bool:
+    return owner_of(f"{file}(1): <module>") == USER
 
 
 def _class_variables(module: ModuleType) -> list[object]:

@@ -9,7 +9,7 @@ from .._torch import modules
 from ..events.stacks import FRAMEWORK, LIBRARY, USER, library_frame, owner_of, users_frame, without_folders
 
 # The parts of torch that watch a loss, as a trainer does.
-_TORCHS_BOOKKEEPING = ("torch.optim.lr_scheduler", "torch.amp.")
+_TORCHS_BOOKKEEPING = ("torch.optim.lr_scheduler", "torch.amp.", "torch.utils.tensorboard.")
 
 
 class Refusals:
@@ -28,24 +28,21 @@ class Refusals:
         self.made[message] = None
         return RuntimeError(message)
 
-    def allows_stand_in(self) -> bool:
-        """Whether the code that reads a tensor is a library's bookkeeping, such as a trainer's log.
+    def may_log(self) -> bool:
+        """Whether a number that is read now can be made up. A forward pass may choose its work by it."""
+        if any(modules.is_call(frame) for frame, _ in traceback.walk_stack(sys._getframe())):
+            return False
+        self._note("A loss or a metric was read, and got a made-up value. So the job's logs mean nothing.")
+        return True
 
-        The user's own code and a model's forward pass may decide by the value what to compute.
-        """
-        reader = None
+    def allows_stand_in(self) -> bool:
+        """Whether the code that reads a tensor is a library's bookkeeping, which may even branch on it."""
         for frame, line in traceback.walk_stack(sys._getframe()):
-            if modules.is_call(frame):
-                return False
-            if reader is None and frame.f_globals.get("__name__", "").startswith(_TORCHS_BOOKKEEPING):
-                reader = LIBRARY
-            elif reader is None and (owner := owner_of(_as_text(frame.f_code, line))) in (USER, LIBRARY):
-                reader = owner
-        if reader == LIBRARY:
-            self._note(
-                "A library read a loss or a metric, and got a made-up value. So its logs mean nothing."
-            )
-        return reader == LIBRARY
+            is_torchs = frame.f_globals.get("__name__", "").startswith(_TORCHS_BOOKKEEPING)
+            owner = LIBRARY if is_torchs else owner_of(_as_text(frame.f_code, line))
+            if owner in (USER, LIBRARY):
+                return owner == LIBRARY and self.may_log()
+        return False
 
 
 def _as_text(code: CodeType, line: int) -> str:

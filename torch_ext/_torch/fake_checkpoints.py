@@ -1,19 +1,16 @@
 """Lets a script save fake tensors and load checkpoints as fake ones. The sandbox discards what is saved."""
 
-import functools
-import importlib
-import importlib.util
 import itertools
 import sys
 import threading
 import traceback
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from . import fake_values
+from .fake_safetensors import patch_safetensors
 from .fake_values import for_real, has_values, value_of
 from .fakes import Listener, unrecorded
 from .patching import Undo
@@ -26,7 +23,7 @@ def patch_checkpoints(undo: Undo, listener: Listener) -> None:
     _patch_pickling(undo, listener)
     _patch_loading(undo, listener)
     _patch_addresses(listener)
-    _patch_safetensors(listener)
+    patch_safetensors(listener, lambda: listener.note(_NOT_SAVED))
 
 
 def _rebuild_fake(shape: Any, stride: Any, dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -109,35 +106,3 @@ def _patch_addresses(listener: Listener) -> None:
 
     listener.patch(torch.UntypedStorage, "data_ptr", of_storage)
     listener.patch(FakeTensor, "data_ptr", of_tensor)
-
-
-def _patch_safetensors(listener: Listener) -> None:
-    """It reads each tensor's memory through a pointer, so fake tensors are left out of its files."""
-    if importlib.util.find_spec("safetensors") is None:
-        return
-    package, library, arrays = (
-        importlib.import_module(f"safetensors{part}") for part in ("", ".torch", ".numpy")
-    )
-
-    as_array = torch.asarray
-
-    def view_mapped_file(source: object, **options: Any) -> torch.Tensor:
-        """It loads a tensor by this call, which reads the real storage through ops."""
-        if not isinstance(source, torch.UntypedStorage):
-            return as_array(source, **options)
-        with unrecorded(), for_real():
-            return as_array(source, **options)
-
-    def flatten_none(flatten: Any, _: object, *args: Any) -> Any:
-        listener.note(_NOT_SAVED)
-        return flatten({}, *args)
-
-    def write_file(tensors: object, filename: Any, metadata: object = None) -> None:
-        """Its own renames a temporary file by a bare system call, which the sandbox does not see."""
-        Path(filename).write_bytes(package.serialize(tensors, metadata=metadata))
-
-    for owner in (package, library, arrays):
-        listener.patch(owner, "serialize_file", write_file)
-    listener.patch(torch, "asarray", view_mapped_file)
-    for name in {"_flatten", "_flatten_as_ptr"} & vars(library).keys():
-        listener.patch(library, name, functools.partial(flatten_none, getattr(library, name)))

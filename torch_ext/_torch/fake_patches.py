@@ -33,14 +33,23 @@ class Unknown:
     def _decide(self, *_: object, **__: object) -> NoReturn:
         raise needs_values(self._listener, "using the result of .item()")
 
-    def __float__(self) -> float:
-        return 1.0 if self._listener.allows_stand_in() else self._decide()
-
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _derive
     __pow__ = __rpow__ = __neg__ = __abs__ = __round__ = _derive
-    __bool__ = __int__ = __index__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _decide
+    __bool__ = __float__ = __int__ = __index__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _decide
     __eq__ = __ne__ = _decide
     __hash__ = object.__hash__
+
+
+class _UnknownFloat(Unknown, float):  # type: ignore[misc]
+    """For a loss outside a forward pass. Code that logs it through C, as json and math do, reads 1."""
+
+    def __new__(cls, _: Listener) -> "_UnknownFloat":
+        return float.__new__(cls, 1.0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (1.0,)
+
+    __float__ = float.__float__
 
 
 def patch_for_scripts(undo: Undo, listener: Listener) -> None:
@@ -49,6 +58,15 @@ def patch_for_scripts(undo: Undo, listener: Listener) -> None:
     _patch_loading(undo, listener)
     # It draws again until no value is out of range, which only real values can tell.
     listener.patch(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
+    undo.replace(torch.distributions.Distribution, "_validate_args", False)
+
+    def refuse_ddp(*_: object, **__: object) -> NoReturn:
+        raise listener.refuse(
+            "DistributedDataParallel reads its tensors' memory",
+            "Estimate the model without it, and add one more copy of the gradients",
+        )
+
+    listener.patch(torch.nn.parallel.DistributedDataParallel, "__init__", refuse_ddp)
     # It compares a mask's values, which changes only how the mask is passed on.
     listener.patch(
         torch.nn.modules.transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: bool(hint)
@@ -84,7 +102,9 @@ def _patch_reading(undo: Undo, listener: Listener) -> None:
     def item(self: torch.Tensor) -> Unknown:
         if self.numel() != 1:
             raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
-        return Unknown(listener)
+        return (
+            _UnknownFloat(listener) if self.is_floating_point() and listener.may_log() else Unknown(listener)
+        )
 
     reader("item", item)
     reader("__format__", lambda self, _: "?" if self.dim() == 0 else repr(self))

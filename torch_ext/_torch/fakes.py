@@ -13,15 +13,17 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
+from .._guest import ignoring
 from . import fake_values
 from .fake_shapes import SHAPES, inner_call_on_a_mac
 from .fake_values import for_real, has_values, is_known, tensors_among
 from .fused_layers import STEPS
-from .kernel_memory import KernelMemory
+from .kernel_memory import KernelMemory, result_on_zeros
 
 # What torch records of fake tensors, and a real run does not have.
 OWN_EVENTS = ("prim::", "PythonDispatchMode", "PythonSubclass")
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _thread = threading.local()
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -34,6 +36,7 @@ class Listener(NamedTuple):
     kernels: KernelMemory
     note: Callable[[str], None]
     allows_stand_in: Callable[[], bool]  # whether the code that is running may read one
+    may_log: Callable[[], bool]  # whether it is outside every forward pass
     is_inside: Callable[[], bool]  # whether this thread is one of the estimate's
     patch: Callable[[object, str, Callable[..., Any]], None]  # for those threads alone
 
@@ -79,7 +82,7 @@ class _Mode(FakeTensorMode):
 class Faking:
     """Makes the new tensors of some threads fake, and those of the backward passes that they start."""
 
-    def __init__(self, listener: Listener, on_real: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, listener: Listener, on_real: Callable[[Any], None]) -> None:
         # A fallback would run the real kernel, on real tensors of the full size.
         self._mode = _Mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._following = _Following(listener, self._mode, on_real)
@@ -126,7 +129,7 @@ class _Following(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, listener: Listener, mode: _Mode, on_real: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, listener: Listener, mode: _Mode, on_real: Callable[[Any], None]) -> None:
         super().__init__()
         self._listener, self._mode, self._on_real = listener, mode, on_real
         self._lock = threading.RLock()  # torch's mode was not made for several threads
@@ -183,6 +186,8 @@ class _Following(TorchDispatchMode):
     def _run(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         if real := [each for each in tensors_among((args, options)) if not isinstance(each, FakeTensor)]:
             args, options = self._all_fake(op, args, options, real)
+        if (generator := options.get("generator")) is not None:
+            self._on_real(generator)
         if op is torch.ops.aten.lift_fresh.default:  # the last part of torch.tensor()
             return args[0]
         given = tensors_among((args, options))
@@ -198,12 +203,23 @@ class _Following(TorchDispatchMode):
         try:
             result = SHAPES.get(op.name(), op)(*args, **options)
         except _NEEDS_VALUES:
+            if _has_known_shapes(op, given):
+                with ignoring(RuntimeError):  # it is too large to run
+                    real, device = result_on_zeros(op, args, options), given[0].device
+                    return tree_map_only(
+                        torch.Tensor,
+                        lambda each: torch.empty(each.shape, dtype=each.dtype, device=device),
+                        real,
+                    )
             name = op.name().partition(".")[0]
             what = "reading a tensor as a number or as true or false" if "local_scalar" in name else name
             raise needs_values(self._listener, what) from None
         except fake_tensor.UnsupportedOperatorException:
             problem = f"torch does not know the shapes that {op.name()} returns"
             raise self._listener.refuse(problem, "Give them with torch.library.register_fake") from None
+        if any(each.layout in _SPARSE for each in tensors_among(result)):
+            problem = f"{op.name()} makes a sparse tensor, whose size depends on its values"
+            raise self._listener.refuse(problem, "Use a dense one in the estimate")
         result = self._as_the_kernel_gives(op, args, options, result)
         fake_values.carry_values(op, args, options, tensors_among(result))
         return result
@@ -247,6 +263,14 @@ def _inner_call(op: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any] 
                 op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd, **options
             ), args
     return inner_call_on_a_mac(op, args)
+
+
+def _has_known_shapes(op: Any, given: list[torch.Tensor]) -> bool:
+    """Whether the sizes of its results depend only on masks and lengths, and those are known."""
+    if op is torch.ops.aten._pack_padded_sequence.default:  # an RNN would then read the lengths' memory
+        return False
+    sizes = [each for each in given if not each.is_floating_point()]
+    return torch.Tag.dynamic_output_shape in op.tags and bool(sizes) and all(map(is_known, sizes))
 
 
 def _has_kernel(op: Any, key: str) -> bool:

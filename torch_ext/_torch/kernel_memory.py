@@ -99,6 +99,12 @@ class KernelMemory:
             return np.array([*changes, last.nbytes if isinstance(last, Tensor) else 0], float)
 
 
+def result_on_zeros(op: Any, args: Any, options: dict[str, Any]) -> Any:
+    """Integers and masks keep their values, if those are known."""
+    with for_real():
+        return op(*map(_made, args), **{name: _made(value) for name, value in options.items()})
+
+
 def _rough_workspace(op: Any, results: list[Tensor]) -> int:
     """For an LSTM that is too large to run. The factor is that of one whose input is as wide as its state."""
     return 15 * results[0].nbytes if op is _LSTM and torch.is_grad_enabled() else 0

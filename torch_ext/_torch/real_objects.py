@@ -14,7 +14,7 @@ from .fake_values import for_real
 from .fakes import Listener, refuse_older_tensor
 from .patching import Undo
 
-_CLASSES = (Module, Optimizer, LRScheduler)
+_CLASSES = (Module, Optimizer, LRScheduler, torch.amp.GradScaler)
 # These change a tensor without an op, which a dispatch mode would see.
 _TENSOR_METHODS = ("__delattr__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook")
 _DEPTH = 4  # of containers within an attribute, as in an optimizer's param_groups
@@ -30,6 +30,7 @@ class RealObjects:
         self._listener = listener
         self._seen: dict[int, weakref.ref[Any]] = {}
         self._restorers: dict[int, Callable[[Any], None]] = {}
+        self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
 
     def watch(self, undo: Undo) -> None:
         seen, listener = self._seen, self._listener
@@ -41,7 +42,7 @@ class RealObjects:
 
         def noting(method: Callable[..., Any]) -> Callable[..., Any]:
             def call(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
-                self.note_tensor(tensor)
+                self._note_tensor(tensor)
                 return method(tensor, *args, **options)
 
             return call
@@ -49,7 +50,7 @@ class RealObjects:
         def assign(tensor: torch.Tensor, name: str, value: object) -> None:
             if name == "data" and not isinstance(tensor, FakeTensor):
                 raise refuse_older_tensor(listener)
-            self.note_tensor(tensor)
+            self._note_tensor(tensor)
             set_attribute(tensor, name, value)
 
         def resize(storage: torch.UntypedStorage, size: int) -> Any:
@@ -66,7 +67,14 @@ class RealObjects:
         listener.patch(torch.Tensor, "__setattr__", assign)
         listener.patch(torch.UntypedStorage, "resize_", resize)
 
-    def note_tensor(self, tensor: torch.Tensor) -> None:
+    def note_argument(self, value: torch.Tensor | torch.Generator) -> None:
+        if isinstance(value, torch.Tensor):
+            self._note_tensor(value)
+        elif value._cdata not in self._generators:  # type: ignore[attr-defined]
+            with for_real():
+                self._generators[value._cdata] = value, value.get_state()  # type: ignore[attr-defined]
+
+    def _note_tensor(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor, FakeTensor) or id(tensor) in self._seen or tensor.is_meta:
             return
         with for_real():
@@ -98,7 +106,7 @@ class RealObjects:
             return  # it is being made
         kind = type(owner)
         # A model's configuration is an object of its own, and is changed with the model.
-        helpers = [vars(value) for value in variables.values() if _is_plain_object(value)]
+        helpers = [vars(value) for value in variables.values() if is_plain_object(value)]
         contents = [*_contents([variables]), *_contents(helpers, depth=1)]
 
         def restore(owner: Any) -> None:
@@ -121,9 +129,11 @@ class RealObjects:
                 with for_real():
                     restore(owner)
         self._seen.clear()
+        for generator, state in self._generators.values():
+            generator.set_state(state)
 
 
-def _is_plain_object(value: object) -> bool:
+def is_plain_object(value: object) -> bool:
     is_instance = type(value).__dictoffset__ and type(value).__new__ is object.__new__
     return bool(is_instance) and not issubclass(type(value), _CLASSES)
 

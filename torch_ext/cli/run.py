@@ -238,7 +238,7 @@ def _started(arguments: argparse.Namespace, spool: str | None) -> Any:
     if arguments.estimate:
         from .._estimate import Estimate
 
-        return Estimate(ends_program=True).start(arguments.steps)
+        return Estimate().start(arguments.steps)
     from inspect import signature
 
     from ..capture.profiler import profile
