@@ -1,10 +1,13 @@
 """``torch.profiler`` with our recorder behind it. Every name but ``profile`` is torch's own."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch.profiler as _theirs
 
+from . import profiler as profiler
 from ._profile import profile as profile
+from ._submodules import TorchSubmodules
 
 if TYPE_CHECKING:
     from torch.profiler import DeviceType as DeviceType
@@ -19,9 +22,12 @@ if TYPE_CHECKING:
 
 __all__ = list(_theirs.__all__)
 
+# A new list, as another thread may be walking the old. It is first, or a nested module would be run twice.
+sys.meta_path = [TorchSubmodules(), *sys.meta_path]
+
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_") or not hasattr(_theirs, name):
+    if name.startswith("__") or not hasattr(_theirs, name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_theirs, name)
 
