@@ -82,6 +82,9 @@ class _Span:
                 with own_span():
                     return await function(*args, **kwargs)
 
+        elif inspect.isasyncgenfunction(function):
+            wrapper = _around_async_generator(function, own_span)
+
         elif inspect.isgeneratorfunction(function):
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
@@ -97,6 +100,35 @@ class _Span:
                     return function(*args, **kwargs)
 
         return cast(Function, functools.wraps(function)(wrapper))
+
+
+def _around_async_generator(
+    function: Callable[..., Any], span: Callable[[], contextlib.AbstractContextManager[object]]
+) -> Any:
+    """Python has no ``yield from`` for these, so values and errors are passed on one by one."""
+
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with span():
+            inner, hooks = function(*args, **kwargs), sys.get_asyncgen_hooks()
+            try:  # the event loop closes the wrapper, and must not close ``inner`` at the same time
+                sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+                step = inner.asend(None)
+            finally:
+                sys.set_asyncgen_hooks(*hooks)
+            while True:
+                try:
+                    item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = inner.asend((yield item))
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
+
+    return wrapper
 
 
 class _Relay:

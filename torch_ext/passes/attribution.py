@@ -11,8 +11,18 @@ from ..events.tree import nearest
 
 
 def inherit_modules(events: pa.Table) -> pa.Table:
-    """Gives a module to what ran inside a call that began before the capture."""
-    if not has_any(events, "module") or schema.is_default(events, "cut"):
+    """Gives a module to what ran inside a call that began before the capture.
+
+    An annotation that overlaps other spans in part, as one in a generator or a task may, is in no module.
+    Its time is that of whatever ran meanwhile, which has been charged already.
+    """
+    if not has_any(events, "module"):
+        return events
+    if not schema.is_default(events, "lane"):
+        is_loose = text(events, "kind").among("annotation", "step") & (numbers(events, "lane") > 0)
+        module = text(events, "module")
+        events = put(events, module=Text(np.where(is_loose, -1, module.codes), module.values))
+    if schema.is_default(events, "cut"):
         return events
     module = text(events, "module")
     holder = nearest(numbers(events, "parent", -1), module.codes >= 0)
