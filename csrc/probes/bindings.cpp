@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "probes/completions.h"
+#include "probes/freed_code.h"
 #include "probes/probes.h"
 #include "probes/python.h"
 #include "probes/shader_launches.h"
@@ -26,14 +27,17 @@ bool start(const Probes& probes, const Limits& limits, std::string_view descript
   reset_device_probe(probes.device && probes.memory);
   reset_device_time(probes.device_time);
   reset_step_memory(probes.device && probes.layers);
+  freed_code::count(true);
   start_capture(limits, description, describe_and_sample_thread);
   reset_storages(probes.memory || fakes);
   reset_process_memory(probes.memory, probes.device, limits.spool_fd);
   install_op_probe(probes);
+  watch_errors(true);
   return !probes.memory || install_memory_probe();
 }
 
 void mark_end() {
+  note_last_exception();
   note_device_memory();
   note_last_process_memory();
   end_ticks = clock::ticks();
@@ -42,6 +46,7 @@ void mark_end() {
 // The memory is not returned, since an exception from a signal handler would drop it on its way to a
 // variable.
 void stop(py::list kept) {
+  if (!end_ticks) note_last_exception();
   note_device_memory();
   log_completed_buffers();
   // The GIL is kept: no Writer waits for it, and letting go would add other threads' time to the capture.
@@ -50,6 +55,8 @@ void stop(py::list kept) {
     kept.append(py::cast(std::move(memory)));
   }
   stop_sampler();
+  freed_code::count(false);
+  watch_errors(false);
   remove_op_probe();
   reset_step_memory(false);
   remove_memory_probe();
@@ -165,7 +172,7 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("begin", begin);
   module.def("end", end);
   module.def("mark_step", mark_step);
-  module.def("note_exception", [](py::handle exception) { note_exception(exception.ptr()); });
+  module.def("note_exception", [](py::handle exception) { note_last_exception(exception.ptr()); });
   module.def("count_failures", count_failures);
   module.def("label", [](py::handle holder, uint32_t role) { label_tensors(holder.ptr(), Role{role}); });
   module.def("float32_share", [](uint32_t role) { return float32_share(Role{role}); });
@@ -174,6 +181,18 @@ PYBIND11_MODULE(_recorder, module) {
   module.def("follow_fake", [](py::handle tensor, bool on_mps) {
     if (THPVariable_Check(tensor.ptr())) follow_fake(THPVariable_Unpack(tensor.ptr()), on_mps);
   });
+  module.def("ticks", [] { return clock::ticks(); });
+  module.def("follow_foreign", [](py::handle made, uint32_t role, uint64_t since_ticks) {
+    follow_new_foreign(made.ptr(), Role{role}, since_ticks);
+  });
+  module.def("watch_foreign_maker", [](py::handle function, uint32_t role) {
+    return watch_foreign_maker(function.ptr(), Role{role});
+  });
+  module.def("unwatch_foreign_makers", unwatch_foreign_makers);
+  module.def("announce_profiler", [](py::handle enabled, py::handle type, bool is_on) {
+    return announce_profiler(enabled.ptr(), type.ptr(), is_on);
+  });
+  module.def("stock_profiler_is_on", stock_profiler_is_on);
   module.def("instances_of", [](const py::type& type) {
     PyObject* found = instances_of(as_type(type));
     if (!found) throw py::error_already_set();

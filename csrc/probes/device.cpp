@@ -31,11 +31,11 @@ void synchronize(void*) {
   }
 }
 
-struct Failure {
+struct FailedOp {
   uint64_t capture_serial;
   Record record;
 };
-thread_local std::optional<Failure> unexplained;
+thread_local std::optional<FailedOp> unexplained;
 
 }  // namespace
 

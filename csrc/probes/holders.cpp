@@ -74,7 +74,6 @@ void watch_models(PyObject* before, PyObject* after) {
 
 bool begin_model_call(PyObject* const* args, Py_ssize_t count) {
   if (!before_model) return true;
-  look_for_freed_foreign_blocks();
   PyObject* given = PyTuple_New(count - 1);
   if (!given) return false;
   for (Py_ssize_t place = 1; place < count; ++place)
@@ -94,22 +93,6 @@ PyObject* end_model_call(PyObject* module, PyObject* result) {
   }
   for (PyObject* dropped : {result, type, value, traceback}) Py_XDECREF(dropped);
   return nullptr;
-}
-
-// The GIL is held throughout, since the list of all objects holds tuples that other threads are still
-// filling.
-PyObject* instances_of(PyTypeObject* type) {
-  PyObject* gc = PyImport_ImportModule("gc");
-  PyObject* all = gc ? PyObject_CallMethod(gc, "get_objects", nullptr) : nullptr;
-  PyObject* found = all ? PyList_New(0) : nullptr;
-  for (Py_ssize_t place = 0; found && place < PyList_GET_SIZE(all); ++place) {
-    PyObject* object = PyList_GET_ITEM(all, place);
-    const bool may_be_one = PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE);
-    if (may_be_one && PyObject_TypeCheck(object, type) && PyList_Append(found, object) < 0) Py_CLEAR(found);
-  }
-  Py_XDECREF(all);
-  Py_XDECREF(gc);
-  return found;
 }
 
 }  // namespace torch_ext

@@ -26,10 +26,7 @@ PyObject* known = nullptr;
 PyObject* resolve = nullptr;
 PyObject* recent[2039];  // entries by their module's address, which spares a third of a call's cost
 
-// The innermost module that this thread is in, and the function by which it was entered.
-thread_local struct Call {
-  PyObject *module, *function;
-} current{};
+thread_local ModuleCall current{};
 
 // Calls `look` with the exception that is being raised, which stays raised.
 template <typename Look>
@@ -92,10 +89,7 @@ class ModuleSpan {
     writer.log().script_path = outer_script_;
     const uint64_t now = writer.log().now();
     writer.log().end(reinterpret_cast<uintptr_t>(this), now);
-    // With no ops, only this tells that the nodes from here on are the outer module's again.
-    if (!marks_return_) return;
-    const uint32_t next_node = at::sequence_number::peek();
-    writer.log().instant({.start = now, .end = now, .module = outer_, .tag = kModule, .number = next_node});
+    if (marks_return_) mark_module_return(writer.log(), now);
   }
 
  private:
@@ -107,7 +101,8 @@ class ModuleSpan {
 
 PyObject* call_module(PyObject* function, PyObject* const* args, size_t count, PyObject* keywords) {
   PyObject* module = known && PyVectorcall_NARGS(count) ? args[0] : nullptr;
-  Call& call = current;
+  if (module) trace_greenlets();
+  ModuleCall& call = current;
   // A subclass's __call__ that goes on to super().__call__ is still the same call.
   const bool is_new = module && (module != call.module || function == call.function);
   PyObject* entry = is_new ? entry_of(module) : nullptr;
@@ -120,7 +115,7 @@ PyObject* call_module(PyObject* function, PyObject* const* args, size_t count, P
   if (path && (!is_model || begin_model_call(args, given))) {
     const ModuleSpan span({path, static_cast<size_t>(size)}, PyTuple_GET_ITEM(entry, 1) == Py_True, args,
                           count, keywords);
-    const Call outer = std::exchange(call, {module, function});
+    const ModuleCall outer = std::exchange(call, {module, function});
     result = python_entry(function, args, count, keywords);
     call = outer;
     if (!result) look_at_exception(note_exception);
@@ -148,6 +143,15 @@ void watch(PyObject* function) {
 
 }  // namespace
 
+ModuleCall exchange_module_call(ModuleCall call) {
+  return std::exchange(current, call);
+}
+
+void mark_module_return(ThreadLog& log, uint64_t now) {
+  const uint32_t next_node = at::sequence_number::peek();
+  log.instant({.start = now, .end = now, .module = log.module, .tag = kModule, .number = next_node});
+}
+
 bool watch_module_classes(PyTypeObject* type) {
   static PyObject* const name = PyUnicode_InternFromString("__call__");
   static PyObject* const subclasses_of =
@@ -166,6 +170,7 @@ bool watch_module_classes(PyTypeObject* type) {
 
 bool install_module_probe(PyTypeObject* base, PyObject* calls, PyObject* known_modules, PyObject* resolver) {
   module_class = base;
+  reset_greenlets(true);
   Py_XSETREF(resolve, Py_NewRef(resolver));
   Py_XSETREF(known, Py_NewRef(known_modules));
   for (Py_ssize_t place = 0; place < PyTuple_GET_SIZE(calls); ++place) {
@@ -177,6 +182,7 @@ bool install_module_probe(PyTypeObject* base, PyObject* calls, PyObject* known_m
 }
 
 void remove_module_probe() {
+  reset_greenlets(false);
   Py_CLEAR(known);
   Py_CLEAR(resolve);
   for (PyObject*& entry : recent) Py_CLEAR(entry);

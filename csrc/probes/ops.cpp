@@ -1,5 +1,6 @@
 // The RecordFunction callbacks. They run on the op's own thread, without the GIL.
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <pthread.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
@@ -66,6 +67,13 @@ Token token_of(const at::RecordFunction& op) {
   return names.intern(path, Priority::kHigh);
 }
 
+// An op that Python defines can be removed again, also if it is in the namespace aten.
+[[gnu::noinline]] bool is_built_in(const at::RecordFunction& op) {
+  const auto name = op.operator_name();
+  const auto found = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  return found && found->debug().find(".cpp:") != std::string::npos;  // where it was registered
+}
+
 // A name is told by its text, since its memory may be freed and used again. Only a built-in op's never is,
 // so that one can be found by its address from then on, without a byte of it being read.
 [[gnu::always_inline]] inline void identify(Record& record, const at::RecordFunction& op, const char* address,
@@ -83,7 +91,7 @@ Token token_of(const at::RecordFunction& op) {
   } else if (op.isAsync()) {
     record.tag = kAsyncOp;
   } else if (name.starts_with("aten::") && !inputs::has_settings(name) &&
-             writer.known().can_add(address, record.name) && op.operator_name()) {
+             writer.known().can_add(address, record.name) && is_built_in(op)) {
     if (name == "aten::copy_") copy_name.store(record.name, std::memory_order_relaxed);
     writer.known().add(address, record.name);
   }

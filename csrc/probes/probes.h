@@ -37,6 +37,14 @@ enum Role : uint32_t {
   kRoles
 };
 constexpr uint32_t kForeignBlock = 0x100;  // beside the role: torch's allocator did not make it
+constexpr uint32_t kByAddress = 0x200;  // beside that: the value is its address. Once it was its storage's.
+
+// What the value of a kOutOfMemory record holds. torch_ext/formats/spool/failures.py reads it.
+enum Failure : uint32_t {
+  kOfAllocator,  // or of any kind, in a capture from before there were the other two
+  kRaised,
+  kLeftCapture,  // no new failure: the capture ended while the job had not dealt with this one
+};
 
 // What the `name` of a kCounterChange record holds. That of a kOutOfMemory record is the error's message.
 enum Counter : uint32_t { kAllocator, kResident, kDriver };

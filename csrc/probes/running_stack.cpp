@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "probes/frame_text.h"
+#include "probes/freed_code.h"
 
 #if defined(__APPLE__)
 #include <mach/mach.h>
@@ -120,6 +121,18 @@ int64_t offset_of(const PyCodeObject* code, uintptr_t instruction) {
 }  // namespace
 
 bool RunningStack::read(const PyThreadState* thread, unsigned long owner) {
+  // Code that was freed during the last reading may have been described under its successor's key.
+  if (frees_before_reading_ != frees_after_reading_) {
+    for (const uint64_t key : learned_) known_.erase(key);
+  }
+  learned_.clear();
+  frees_before_reading_ = freed_code::frees;
+  const bool is_read = read_frames(thread, owner);
+  frees_after_reading_ = freed_code::frees;
+  return is_read;
+}
+
+bool RunningStack::read_frames(const PyThreadState* thread, unsigned long owner) {
   frames_.clear();
   pages_.clear();
   PyThreadState state;
@@ -167,7 +180,7 @@ bool RunningStack::copy_by_page(void* to, const void* from, size_t size) {
 
 const RunningStack::Frame* RunningStack::describe(const PyCodeObject* address, uintptr_t instruction) {
   Hash key;
-  key.add(reinterpret_cast<uintptr_t>(address));
+  key.add(freed_code::key_of(address));
   key.add(instruction);
   if (const auto found = known_.find(key.value()); found != known_.end()) return &found->second;
   PyCodeObject code;
@@ -193,6 +206,7 @@ const RunningStack::Frame* RunningStack::describe(const PyCodeObject* address, u
   Hash hash;
   hash.add(frame.text);
   frame.hash = hash.value();
+  learned_.push_back(key.value());
   return &(known_[key.value()] = std::move(frame));
 }
 

@@ -28,7 +28,7 @@ class RunningStack {
   Hash hash() const;
   std::string text() const;  // as python_stack gives it
 
-  // New code can be given the address of code that was freed, so what is known of frames must expire.
+  // Keeps the cache of frames from growing with the job.
   void forget() { known_.clear(); }
 
  private:
@@ -42,6 +42,7 @@ class RunningStack {
     char bytes[kBytes];
   };
 
+  bool read_frames(const PyThreadState* thread, unsigned long owner);
   bool copy_by_page(void* to, const void* from, size_t size);
   const Frame* describe(const PyCodeObject* code, uintptr_t instruction);
 
@@ -49,6 +50,8 @@ class RunningStack {
   std::vector<const Frame*> frames_;  // innermost first
   std::vector<Page> pages_;           // copied for this reading; most frames lie next to their caller's
   std::unordered_map<uint64_t, Frame> known_;
+  std::vector<uint64_t> learned_;  // the keys that this reading has added
+  uint64_t frees_before_reading_ = 0, frees_after_reading_ = 0;
 };
 
 }  // namespace torch_ext

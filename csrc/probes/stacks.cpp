@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "probes/frame_text.h"
+#include "probes/freed_code.h"
 #include "probes/probes.h"
 
 #if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
@@ -58,6 +59,25 @@ void walk(PyThreadState* thread, Visit visit) {
 #endif
 }
 
+// A stack is told by all that its text depends on, so that code which is compiled again takes no new name.
+[[gnu::noinline]] uint64_t hash_of_contents(PyCodeObject* code) {
+  Hash hash;
+  for (PyObject* text : {code->co_filename, code->co_name}) {
+    const size_t size = PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text);
+    hash.add({static_cast<const char*>(PyUnicode_DATA(text)), size});
+  }
+  hash.add(code->co_firstlineno);
+  hash.add(
+      {PyBytes_AS_STRING(code->co_linetable), static_cast<size_t>(PyBytes_GET_SIZE(code->co_linetable))});
+  return hash.value();
+}
+
+struct KnownCode {
+  uint64_t key, contents;
+};
+// On the heap, so that a thread which takes no stack does not pay for it.
+thread_local std::unique_ptr<KnownCode[]> known_codes;
+
 std::string stack_text(PyThreadState* thread) {
   std::vector<std::pair<PyCodeObject*, int>> frames;
   walk(thread, [&](PyCodeObject* code, int offset) {
@@ -94,17 +114,16 @@ NameId python_stack(NameTable& names) {
   PyThreadState* thread = PyGILState_GetThisThreadState();
   if (!thread || (kStacksNeedGil && !PyGILState_Check())) return kNoName;
   Hash hash;
+  if (!known_codes) known_codes = std::make_unique<KnownCode[]>(freed_code::frees_by_slot.size());
+  KnownCode* const cache = known_codes.get();
   size_t depth = 0;
   walk(thread, [&](PyCodeObject* code, int offset) {
-    // New code can be given the address of code that was freed, so its name and place count too.
-    const auto mark = [](PyObject* string) { return reinterpret_cast<PyASCIIObject*>(string)->hash; };
-    hash.add(reinterpret_cast<uintptr_t>(code) ^ static_cast<uint64_t>(offset) << 47);
-    hash.add(mark(code->co_name) + 3 * mark(code->co_filename) + code->co_firstlineno);
-    if (!(code->co_flags & CO_OPTIMIZED)) {  // what exec() runs is all "<module>", from line 1
-      const size_t size = PyBytes_GET_SIZE(code->co_linetable);
-      hash.add({PyBytes_AS_STRING(code->co_linetable), std::min<size_t>(size, 32)});
-      hash.add(size);
+    const uint64_t key = freed_code::key_of(code);
+    KnownCode& known = cache[freed_code::slot_of(code)];
+    if (known.key != key) [[unlikely]] {
+      known = {key, hash_of_contents(code)};
     }
+    hash.add(known.contents + offset);
     return ++depth < kDeepestStack;
   });
   return depth ? names.intern(hash, Priority::kLow, [thread] { return stack_text(thread); }) : kNoName;

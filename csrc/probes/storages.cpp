@@ -7,7 +7,6 @@
 #include "probes/storages.h"
 
 #include <array>
-#include <unordered_map>
 
 #include "probes/inputs.h"
 
@@ -84,10 +83,6 @@ void follow(const at::TensorBase& tensor, Role role) {
   }
 }
 
-// CPU memory that NumPy, a mapped file or another process owns. Its owner recognizes its deleter, so that
-// stays, and a weak reference tells of the free. The GIL guards this.
-auto& foreign_blocks = *new std::unordered_map<c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
-
 // A fake storage has no memory, so its place for a block's context is free to hold this.
 struct FakeBlock {
   size_t bytes;
@@ -109,7 +104,7 @@ void reset_storages(bool follow) {
   static size_t turn = 0;
   if (follow) current_device_deleter = kDeviceDeleters[++turn % kDeviceDeleters.size()];
   follows_storages = follow;
-  foreign_blocks.clear();
+  forget_foreign_blocks();
 }
 
 void follow_inputs(c10::ArrayRef<const c10::IValue> inputs) {
@@ -135,17 +130,8 @@ void label_block(const at::TensorBase& tensor, Role role) {
   } else if (block.device().is_cpu() && follow_host_block(block)) {
     log_block(kAllocation, storage->nbytes(), block.get(), role);
   } else if (block.device().is_cpu()) {
-    foreign_blocks.try_emplace(storage, c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
-    log_block(kAllocation, storage->nbytes(), storage, role | kForeignBlock);
+    follow_foreign(*storage, role);
   }
-}
-
-void look_for_freed_foreign_blocks() {
-  std::erase_if(foreign_blocks, [](const auto& entry) {
-    if (!entry.second.expired()) return false;
-    log_block(kFree, 0, entry.first);
-    return true;
-  });
 }
 
 void follow_fake(const at::TensorBase& tensor, bool on_mps) {

@@ -11,11 +11,14 @@ namespace torch_ext {
 // first seen among its outputs was made by it.
 void follow_inputs(c10::ArrayRef<const c10::IValue> inputs);
 void follow_outputs(const std::vector<c10::IValue>& outputs);
-// Says what the tensor's block is for. These two need the GIL.
+// Says what the tensor's block is for. It needs the GIL.
 void label_block(const at::TensorBase& tensor, Role role);
-void look_for_freed_foreign_blocks();
 // Records the block that a fake tensor would have, if that has not been done.
 void follow_fake(const at::TensorBase& tensor, bool on_mps);
+
+// foreign_blocks.cpp. These need the GIL. A block that is new counts from `since_ticks`, if that is given.
+void follow_foreign(c10::StorageImpl& storage, Role role, uint64_t since_ticks = 0);
+void forget_foreign_blocks();
 
 // memory.cpp. Makes a CPU block report its free. False if it is not from torch's own allocator.
 bool follow_host_block(c10::DataPtr& block);

@@ -36,6 +36,17 @@ bool ThreadLog::end_anywhere(Token token, uint64_t now) {
   return false;
 }
 
+std::vector<Record> ThreadLog::pause_calls() {
+  std::vector<Record> calls;
+  for (uint32_t depth = 0; depth < depth_; ++depth) {
+    const Record& span = slot(depth);
+    const bool is_call = span.kind() == kOp || span.kind() == kBackwardNode || span.kind() == kModule;
+    if (is_call && span.tag & kOpen) calls.push_back(span);
+  }
+  for (auto call = calls.rbegin(); call != calls.rend(); ++call) end(call->end, now());
+  return calls;
+}
+
 void ThreadLog::close() {
   while (top() && append(*top())) remove(depth_ - 1);
   for (size_t page = 0; page < pages_.size(); ++page) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "recorder/arena.h"
 
@@ -73,6 +74,10 @@ class ThreadLog {
 
   // Ends a span at any depth. False if this thread has none with that token.
   bool end_anywhere(Token token, uint64_t now);
+
+  // Ends the open spans of ops and modules. Gives them outermost first, as `begin` takes them, each with its
+  // token in `end`.
+  std::vector<Record> pause_calls();
 
   // Writes an event that has no length.
   [[gnu::always_inline]] void instant(Record record) {

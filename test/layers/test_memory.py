@@ -99,7 +99,9 @@ def test_running_out_of_memory_is_an_event(device):
     (failure,) = rows(prof, name="[OutOfMemory]")
     assert failure["device"] == device
     if device == "cpu":
-        assert json.loads(failure["attributes"]) == {"requested_bytes": 1 << 60}
+        attributes = json.loads(failure["attributes"])
+        assert "DefaultCPUAllocator" in attributes.pop("error")
+        assert attributes == {"requested_bytes": 1 << 60, "went_on": True}
 
 
 @pytest.mark.emulator

@@ -8,6 +8,7 @@ import mmap
 import re
 import subprocess
 import sys
+import weakref
 
 import psutil
 import pytest
@@ -252,3 +253,90 @@ def test_run_reports_an_error_that_ends_the_script(tmp_path):
     report = json.loads(result.stderr.splitlines()[-1])
     assert result.returncode == 1 and report["findings"][0]["kind"] == "out_of_memory"
     assert report["verdict"][0].endswith("at job.py(2): <module>.")
+
+
+WENT_ON = "The job caught the error and went on."
+
+
+class Retries(nn.Module):
+    def forward(self, x):
+        for size in (1 << 58, 1 << 57, 1):
+            try:
+                return x.new_empty(size)
+            except RuntimeError:
+                continue
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("mps", marks=pytest.mark.emulator)])
+@pytest.mark.parametrize("with_memory", [False, True])
+def test_a_failure_that_the_job_catches_at_once_is_seen(device, with_memory, tmp_path):
+    x = torch.ones(1, device=device)
+    with torch_ext.profile(profile_memory=with_memory, spool=tmp_path / "job.spool") as prof:
+        Retries()(x)
+    for profile in (prof, torch_ext.load(tmp_path / "job.spool")):
+        (failure,) = found(profile, "out_of_memory")
+        assert failure.message.startswith(f"Out of memory on {device}: aten::new_empty asked for 524288 TiB")
+        assert failure.module == "Retries" and failure.line.endswith("forward")
+        assert WENT_ON in failure.message and "the last of 2 failures" in failure.message
+
+
+@pytest.mark.parametrize("level", ["ops", "layers"])
+def test_a_failure_counts_once_however_many_layers_it_leaves(level):
+    class Greedy(nn.Module):
+        def forward(self, x):
+            with torch_ext.annotate("greedy"):
+                try:
+                    return torch.empty(1 << 58)
+                finally:
+                    x.sin()
+
+    model = nn.Sequential(nn.Sequential(Greedy()))
+    with torch_ext.profile(level=level) as prof:
+        for _ in range(3):
+            with contextlib.suppress(RuntimeError):
+                model(torch.ones(1))
+    assert [row["module"] for row in rows(prof, name="[OutOfMemory]")] == ["Sequential.0.0"] * 3
+
+
+@pytest.mark.parametrize("ending", ["with", "finally", "another error"])
+def test_a_job_that_cleans_up_and_then_fails_has_not_gone_on(ending):
+    def job():
+        try:
+            torch.empty(1 << 58)
+        except RuntimeError as error:
+            torch.ones(1)
+            if ending == "another error":
+                raise ValueError("the batch is too large") from error
+            raise
+
+    prof = torch_ext.profile()
+    with pytest.raises((RuntimeError, ValueError)), contextlib.ExitStack() as stack:
+        if ending != "finally":
+            stack.enter_context(prof)
+            job()
+        prof.start()
+        try:
+            job()
+        finally:
+            prof.stop()
+    (failure,) = found(prof, "out_of_memory")
+    assert "aten::empty asked" in failure.message
+    assert WENT_ON not in failure.message and "failures" not in failure.message
+
+
+def test_errors_are_made_as_ever_and_a_caught_one_keeps_no_tensor_alive():
+    def fail(tensor):
+        torch.empty(1 << 58)
+
+    with torch_ext.profile() as prof:
+        assert RuntimeError(1, 2).args == (1, 2) and RuntimeError().args == ()
+        with pytest.raises(TypeError):
+            RuntimeError(message="no keywords")
+        alive = weakref.ref(tensor := torch.ones(1))
+        try:  # noqa: SIM105  # suppress() would keep the error for a while
+            fail(tensor)
+        except RuntimeError:
+            pass
+        del tensor
+        assert alive() is None
+    assert WENT_ON in prof.verdict()[0] and prof.findings()[0].line.endswith(": fail")

@@ -14,15 +14,27 @@ from .device import patch_call
 from .patching import Undo, require
 
 
-def announce(undo: Undo) -> None:
-    """Says that a profiler is on. Only then does compiled code name its regions and kernels."""
+def announce(recorder: Any, undo: Undo) -> None:
+    """Says that a profiler is on. Only then do compiled code and many libraries name their parts."""
     theirs: Any = torch.autograd.profiler
     if not theirs._is_profiler_enabled:
         undo.callback(theirs._run_on_profiler_stop)
         theirs._run_on_profiler_start()
+    questions = torch._C._autograd._profiler_enabled, torch._C._autograd._profiler_type
+    undo.callback(recorder.announce_profiler, *questions, False)
+    require(recorder.announce_profiler(*questions, True), "_profiler_enabled is bound to its C++ function")
+    disable = torch.autograd._disable_profiler
+
+    # Lightning ends whatever profiler it is told of, and torch raises if none of its own is on.
+    def disable_if_on() -> Any:
+        return disable() if recorder.stock_profiler_is_on() else None
+
+    undo.patch(torch.autograd, "_disable_profiler", disable_if_on)
 
 
-def show_fast_spans(undo: Undo, span_named: Callable[[str], contextlib.AbstractContextManager[Any]]) -> None:
+def show_fast_spans(
+    recorder: Any, undo: Undo, span_named: Callable[[str], contextlib.AbstractContextManager[Any]]
+) -> None:
     """Compiled code names its parts with ``_RecordFunctionFast``, which does nothing unless Kineto runs."""
     fast: Any = torch._C._profiler._RecordFunctionFast
     their_enter, their_exit = fast.__enter__, fast.__exit__
@@ -34,7 +46,7 @@ def show_fast_spans(undo: Undo, span_named: Callable[[str], contextlib.AbstractC
 
     @never_compiled
     def enter(self: Any) -> None:
-        if torch.autograd._profiler_enabled():  # then our recorder sees torch's own span
+        if recorder.stock_profiler_is_on():  # then our recorder sees torch's own span
             return their_enter(self)
         field: Any = ctypes.py_object.from_address(id(self) + first_field)
         span = span_named(field.value)

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from .._torch import holders
+from .._torch.foreign_memory import watch_foreign_memory
 from .._torch.patching import Undo, attempt
 from ..formats.spool.memory import Role
 from .compilation import never_compiled
@@ -58,6 +59,8 @@ class Holders:
         recorder.watch_models(self._before_model, self._after_model)
         attempt(_LOSS, problems, holders.watch_backward, undo, self._before_backward, self._after_backward)
         attempt(_LOSS, problems, holders.watch_optimizers, undo, self._after_step)
+        loss = "Shared, mapped and NumPy memory may be missing"
+        attempt(loss, problems, watch_foreign_memory, recorder, undo, Role.UNKNOWN, Role.JUST_MADE)
 
     def finish(self) -> None:
         self._search(_Ration(), self._finish)

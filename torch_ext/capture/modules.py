@@ -3,7 +3,8 @@
 import itertools
 import sys
 import threading
-from types import FrameType
+import weakref
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,8 @@ class ModulePaths:
         self._recorder, self._problems = recorder, problems
         self._names = ModuleNames()
         self._earlier: list[_EarlierCall] = []
-        self._places_of_strays: set[object] = set()
+        # A place has the address of its code, which other code may be given once that is freed.
+        self._places_of_strays: dict[object, weakref.ref[CodeType]] = {}
         modules.verify(recorder, undo)
         undo.callback(self._names.known.clear)
         self._find_calls_under_way()
@@ -99,13 +101,14 @@ class ModulePaths:
 
         To know that, all of them must be searched. So it is done once for each place in the code.
         """
-        if place not in self._places_of_strays:
+        code = self._places_of_strays.get(place)
+        if code is None or code() is None:
             owners = (owner for owner, _ in modules.running(self._recorder, frame))
             if (innermost := next(owners, None)) is not None:
                 if self._names.name_within(module, itertools.chain([innermost], owners)):
                     return
-                if place is not None:
-                    self._places_of_strays.add(place)
+                if place is not None and frame is not None:
+                    self._places_of_strays[place] = weakref.ref(frame.f_code)
         self._names.name_root(module)
 
     def _find_calls_under_way(self) -> None:

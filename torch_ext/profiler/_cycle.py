@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pyarrow as pa
 
+from .. import _native
 from .._torch import stock_profiler
 from .._torch.patching import Undo, attempt
 from ..capture.annotations import annotate
@@ -37,10 +38,12 @@ class Cycle:
         self._wait = stock_profiler.waiting_call(device) if device and options.device_time else None
         controller.start()
         assert controller.recording is not None
-        problems, loss = controller.recording.problems, "Some parts of compiled code are not named"
+        problems, recorder = controller.recording.problems, _native.load("recorder")
         controller.undo.callback((undo := Undo(problems)).close)
-        attempt(loss, problems, stock_profiler.announce, undo)
-        attempt(loss, problems, stock_profiler.show_fast_spans, undo, annotate)
+        loss = "Code that asks whether a profiler is on may not name its parts"
+        attempt(loss, problems, stock_profiler.announce, recorder, undo)
+        loss = "Some parts of compiled code are not named"
+        attempt(loss, problems, stock_profiler.show_fast_spans, recorder, undo, annotate)
 
     def stop(self) -> None:
         try:

@@ -33,7 +33,8 @@ def _look(evidence: Evidence) -> Iterator[list[Finding]]:
         return
     events, row = evidence.placed(), int(failures[-1])
     op, where = _failed_op(events, row)
-    device, figures = text(events, "device").at(row) or "cpu", _figures(text(events, "attributes").at(row))
+    device, attributes = text(events, "device").at(row) or "cpu", _parsed(text(events, "attributes").at(row))
+    figures = {name: size for name, size in attributes.items() if type(size) is int and 0 < size < 2**63}
     module, phase = (text(events, column).at(where) for column in ("module", "phase"))
     line, stack = (
         text(events, column).at(where) or text(events, column).at(row) for column in ("line", "stack")
@@ -46,6 +47,8 @@ def _look(evidence: Evidence) -> Iterator[list[Finding]]:
         {"backward": "during backward", "optimizer": "in the optimizer's step"}.get(phase or "", ""),
     ]
     sentences = [" ".join(filter(None, parts)) + (f", at {without_folders(line)}." if line else ".")]
+    if attributes.get("went_on") is True:
+        sentences.append("The job caught the error and went on.")
     # Memory is given back as the error leaves the op, so the moment is looked for from the last op's start.
     began = np.flatnonzero(evidence.is_op[:row]).max(initial=-1) if op else row
     standing = Standing.fullest(events, evidence.metadata, min(int(began), where), row).get(device)
@@ -72,7 +75,7 @@ def _judge(clues: Sequence[tuple[int | None, list[Finding]]], metadata: Metadata
 def _failed_op(events: pa.Table, row: int) -> tuple[str | None, int]:
     """The op's name, and a row that has its place.
 
-    An error that was seen only as it left a module is from the last op before it, if any ran.
+    An error that was seen only in Python is from the last op before it, if any ran.
     """
     if (charged := text(events, "op").at(row)) is not None:
         return charged, row
@@ -89,12 +92,11 @@ def _failed_op(events: pa.Table, row: int) -> tuple[str | None, int]:
     return name.at(nearest(parent, is_op & ~inside(parent, is_op))[earlier[-1]]), int(earlier[-1])
 
 
-def _figures(attributes: str | None) -> dict[str, int]:
+def _parsed(attributes: str | None) -> dict[str, Any]:
     found: Any = None
     with ignoring(ValueError, RecursionError):
         found = json.loads(attributes or "{}")
-    pairs = found.items() if isinstance(found, dict) else ()
-    return {name: size for name, size in pairs if type(size) is int and 0 < size < 2**63}
+    return found if isinstance(found, dict) else {}
 
 
 def _on_the_allocator(figures: dict[str, int]) -> Iterator[str]:

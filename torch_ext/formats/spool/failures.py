@@ -6,8 +6,9 @@ import re
 import numpy as np
 
 from ...events.units import parse_bytes
-from .raw import ON_MPS, Kind
+from .raw import ON_MPS, Kind, Raw
 
+_RAISED, _LEFT_CAPTURE = 1, 2  # as in csrc/probes/probes.h
 _SIZE = r"([\d.]+ (?:bytes|[KMGT]i?B))"
 # As the allocators of the CPU, Metal and CUDA word them.
 _FIGURES = {
@@ -21,23 +22,36 @@ _FIGURES = {
 
 
 def describe_failures(
-    fields: dict[str, np.ndarray], kind: np.ndarray, rows: np.ndarray, names: list[str]
+    fields: dict[str, np.ndarray], kind: np.ndarray, rows: np.ndarray, raw: Raw
 ) -> tuple[np.ndarray, list[tuple[str, str | None]]]:
-    """Which of the rows stay, and the device and attributes of those. With no op between, two are one."""
+    """Which of the rows stay, and the device and attributes of those. With no call between, two are one."""
     if len(rows) == 0:
         return np.zeros(0, bool), []
-    stays = np.diff(np.searchsorted(np.flatnonzero(kind == Kind.OP), rows), prepend=-1) != 0
+    # The return to a module is a record of no length, and no call.
+    calls = np.flatnonzero((kind == Kind.OP) | (kind == Kind.MODULE) & (fields["end"] != fields["start"]))
+    calls_before, names = np.searchsorted(calls, rows), raw.names()
+    stays = np.zeros(len(rows), bool)
     devices: list[str] = []
     figures: list[dict[str, object]] = []
-    for row, first in zip(rows.tolist(), rows[stays][np.cumsum(stays) - 1].tolist(), strict=True):
-        if row == first:
+    latest: dict[int, dict[str, object]] = {}  # by the number of its message
+    first = -1
+    for place, row in enumerate(rows.tolist()):
+        name, fate = int(fields["name"][row]), fields["number"][row]
+        if fate == _LEFT_CAPTURE:
+            latest.get(name, {}).pop("went_on", None)
+            continue
+        if first < 0 or calls_before[place] != calls_before[first]:
+            stays[first := place] = True
             devices.append("mps" if fields["tag"][row] & ON_MPS else "cpu")
             figures.append({"requested_bytes": int(fields["end"][row])} if fields["end"][row] else {})
-        if 0 < (name := fields["name"][row]) < len(names):
-            figures[-1] = _figures_in(names[name]) | figures[-1]
-            fields["stack"][first] = fields["stack"][first] or fields["stack"][row]
+        if 0 < name < len(names):
+            latest[name] = figures[-1] = _figures_in(names[name]) | figures[-1]
+            fields["stack"][rows[first]] = fields["stack"][rows[first]] or fields["stack"][row]
             if names[name].startswith("CUDA"):
                 devices[-1] = f"cuda:{(re.findall(r'GPU ([0-9]+)', names[name]) or ['0'])[0]}"
+        # Without a stop, nothing says whether the error ended the job, unless more calls follow.
+        if fate == _RAISED and (raw.stop_ticks or calls_before[place] < len(calls)):
+            figures[-1]["went_on"] = True
     return stays, [
         (device, json.dumps(own) if own else None) for device, own in zip(devices, figures, strict=True)
     ]

@@ -56,7 +56,7 @@ def gather(raw: Raw, places: np.ndarray | None = None, with_guests: bool = False
         places, rest_of_raw.dropped = np.delete(places, unpaired), raw.dropped + len(unpaired)
     fields = _copy_fields(raw, places)
     del places  # it is one of the fields, whose memory is given back if they are rearranged
-    memory = resolve_memory(fields, raw.names(), metadata)
+    memory = resolve_memory(fields, raw, metadata)
     note_last_reading(raw, metadata)
     python = _take_for_spans(fields) if "with_python" in metadata.options else np.zeros(0, np.int64)
     fields["flags"], fields["thread"] = fields["tag"].astype(np.uint8), fields.pop("tag")

@@ -20,7 +20,7 @@ class Role:
     """As in csrc/probes/probes.h. Of a block's several labels, the lowest decides."""
 
     JUST_MADE, UNKNOWN, PARAMETER, BUFFER, OPTIMIZER, GRADIENT, INPUT, SAVED = range(8)
-    FOREIGN = 0x100
+    FOREIGN, BY_ADDRESS = 0x100, 0x200
 
 
 _CATEGORY_OF_ROLE = (
@@ -88,7 +88,7 @@ def from_before_the_loss(raw: Raw, places: np.ndarray) -> np.ndarray:
     return early[(kind >= Kind.ALLOCATION) & (kind <= Kind.COUNTER_CHANGE)]
 
 
-def resolve_memory(fields: Fields, names: list[str], metadata: Metadata) -> MemoryRows | None:
+def resolve_memory(fields: Fields, raw: Raw, metadata: Metadata) -> MemoryRows | None:
     """Takes labels and repeats out of ``fields``, and moves blocks from before the capture to the front."""
     every_kind = fields["tag"].astype(np.uint8) & KIND_MASK
     rows = np.flatnonzero(every_kind >= Kind.ALLOCATION)
@@ -106,7 +106,7 @@ def resolve_memory(fields: Fields, names: list[str], metadata: Metadata) -> Memo
         if len(own):
             is_old[own], level[own], size[own], keep[own] = _history(blocks, own, is_counter[own], metadata)
     failures = np.flatnonzero(kind == Kind.OUT_OF_MEMORY)
-    keep[failures], described = describe_failures(fields, every_kind, rows[failures], names)
+    keep[failures], described = describe_failures(fields, every_kind, rows[failures], raw)
     name = np.select([is_counter & (what > 0), blocks.is_held, kind == Kind.OUT_OF_MEMORY], [what + 2, 2, 1])
     if name.max() >= len(_NAMES):
         raise ValueError("a reading of memory is of no known kind")
@@ -140,7 +140,8 @@ class _Blocks:
     ) -> None:
         self.size, self.value, self.is_foreign = size, value, what & Role.FOREIGN > 0
         own = np.flatnonzero(kind <= Kind.FREE)
-        key = value[own] * 2 + on_mps[own]
+        is_view = (kind <= Kind.FREE) & (what & Role.BY_ADDRESS > 0)
+        key = value[own] * 4 + is_view[own] * 2 + on_mps[own]
         order = np.argsort(key, kind="stable")
         own, is_first = own[order], np.diff(key[order], prepend=-1) != 0
         frees, role = kind[own] == Kind.FREE, np.minimum(what[own] & 0xFF, _NO_ROLE)
@@ -150,7 +151,7 @@ class _Blocks:
         first = own[np.maximum.accumulate(np.where(begins, np.arange(len(own)), 0))]
         size[own[ends]] = -size[first[ends]]
         # What one model has made is an input to the next, but not to the job.
-        is_made = what[first] == Role.JUST_MADE
+        is_made = what[first] & 0xFF == Role.JUST_MADE
         counts = ~frees & (role > Role.UNKNOWN) & ~((role == Role.INPUT) & is_made & in_module[first])
         best = np.full(len(kind), _NO_ROLE, np.int32)
         np.minimum.at(best, first[counts], role[counts].astype(np.int32))
@@ -160,7 +161,47 @@ class _Blocks:
         self.keep[own] = begins | ends
         self.is_held, self.may_be_old = np.zeros((2, len(kind)), bool)
         self.is_held[own] = ~is_made
-        self.may_be_old[own] = is_first & begins & ~is_made
+        is_new_view = is_view[own] & (role == Role.UNKNOWN)
+        self.may_be_old[own] = is_first & begins & ~is_made & ~is_new_view
+        if is_view.any():
+            freed = np.full(len(kind), len(kind))
+            freed[first[ends]] = own[ends]
+            made = np.sort(own[begins])
+            views, owners = made[is_view[made]], made[~is_view[made] & ~on_mps[made]]
+            since = np.where(self.may_be_old[owners], 0, owners)
+            is_repeat = np.zeros(len(kind), bool)
+            is_repeat[views] = _lie_within(
+                value[views], views, value[owners], size[owners], since, freed[owners]
+            )
+            self.keep[own[is_repeat[first] & (begins | ends)]] = False
+
+
+def _lie_within(
+    address: np.ndarray,
+    moment: np.ndarray,
+    start: np.ndarray,
+    size: np.ndarray,
+    since: np.ndarray,
+    until: np.ndarray,
+) -> np.ndarray:
+    """Whether each address is inside one of the blocks at that moment, as ``from_numpy(x.numpy())`` is.
+
+    Blocks are taken by their size, in a grid whose cells are over half as long as they are. Of those that
+    start in one cell only the latest can be alive, and only three cells are near enough to an address.
+    """
+    found = np.zeros(len(address), bool)
+    bits, moments = np.frexp(size)[1] - 1, max(moment.max(initial=0), since.max(initial=0)) + 1
+    for shift in np.unique(bits[size > 0]).tolist():
+        blocks = np.flatnonzero(bits == shift)
+        cells, cell = np.unique(start[blocks] >> shift, return_inverse=True)
+        keys = cell * moments + since[blocks]
+        order = np.argsort(keys, kind="stable")
+        for back in range(3):
+            wanted = np.searchsorted(cells, (address >> shift) - back) * moments + moment
+            block = blocks[order[np.searchsorted(keys[order], wanted, "right") - 1]]
+            is_alive = (since[block] <= moment) & (moment < until[block])
+            found |= is_alive & (start[block] <= address) & (address < start[block] + size[block])
+    return found
 
 
 def _history(
