@@ -67,6 +67,9 @@ def test_every_public_name_has_an_entry_and_a_docstring(path):
     names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
     if path == "torch_ext.profiler":  # the others are torch's own objects
         names = [name for name in names if getattr(module, name) is not getattr(torch.profiler, name)]
+    if path == "torch_ext.profiler.profiler":  # it has no object of its own
+        assert all(getattr(module, name) is getattr(torch_ext.profiler, name) for name in names)
+        names = []
     assert {f"{module.__name__}.{name}" for name in names} <= summarized()
     assert all(getattr(module, name).__doc__ for name in names)
 
