@@ -118,6 +118,19 @@ def test_collections_are_timed_exactly():
     assert_well_nested(prof)
 
 
+def test_a_wait_in_the_users_own_queue_py_is_not_taken_for_an_idle_thread():
+    scope = {"time": time, "torch": torch}
+    source = "def fetch():\n    torch.ones(1), time.sleep(0.2), torch.ones(1)"
+    exec(compile(source, "/project/queue.py", "exec"), scope)
+
+    def work():
+        trainer()[0]()
+        (thread := threading.Thread(target=scope["fetch"])).start()
+        thread.join()
+
+    assert total(profiled(work, with_python=True), "fetch", "waiting_ns") > 100 * MS
+
+
 def test_idle_threads_are_left_out():
     done, jobs = threading.Event(), queue.Queue()
 

@@ -295,7 +295,7 @@ def test_sizes_that_depend_on_known_masks_and_lengths_are_right():
         scores = nn.Linear(8, 64)(torch.randn(200, 16, 8))
         torch.distributions.Categorical(logits=scores).sample()
         kept = scores[torch.arange(200) % 4 == 0].log_softmax(-1)
-        nn.functional.ctc_loss(kept, torch.randint(1, 64, (16, 9)), [50] * 16, [9] * 16)
+        nn.functional.ctc_loss(kept, torch.randint(1, 64, (16, 9)), *torch.tensor([[50] * 16, [9] * 16]))
         assert kept.shape == (50, 16, 64)
 
     estimate, _, peaks = both(function)

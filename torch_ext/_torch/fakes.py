@@ -18,7 +18,7 @@ from . import fake_values
 from .fake_shapes import SHAPES, inner_call_on_a_mac
 from .fake_values import for_real, has_values, is_known, tensors_among
 from .fused_layers import STEPS
-from .kernel_memory import KernelMemory, result_on_zeros
+from .kernel_memory import KernelMemory, result_on_blanks
 
 # What torch records of fake tensors, and a real run does not have.
 OWN_EVENTS = ("prim::", "PythonDispatchMode", "PythonSubclass")
@@ -205,7 +205,7 @@ class _Following(TorchDispatchMode):
         except _NEEDS_VALUES:
             if _has_known_shapes(op, given):
                 with ignoring(RuntimeError):  # it is too large to run
-                    real, device = result_on_zeros(op, args, options), given[0].device
+                    real, device = result_on_blanks(op, args, options), given[0].device
                     return tree_map_only(
                         torch.Tensor,
                         lambda each: torch.empty(each.shape, dtype=each.dtype, device=device),
@@ -267,8 +267,8 @@ def _inner_call(op: Any, args: Any, options: dict[str, Any]) -> tuple[Any, Any] 
 
 def _has_known_shapes(op: Any, given: list[torch.Tensor]) -> bool:
     """Whether the sizes of its results depend only on masks and lengths, and those are known."""
-    if op is torch.ops.aten._pack_padded_sequence.default:  # an RNN would then read the lengths' memory
-        return False
+    if op in (torch.ops.aten._pack_padded_sequence.default, torch.ops.aten._ctc_loss.default):
+        return False  # torch would go on to read the lengths' memory
     sizes = [each for each in given if not each.is_floating_point()]
     return torch.Tag.dynamic_output_shape in op.tags and bool(sizes) and all(map(is_known, sizes))
 

@@ -1,4 +1,4 @@
-"""Measures what a CPU kernel allocates, by running it once on zeros. Fake tensors show only its results.
+"""Measures what a CPU kernel allocates, by running it once on blanks. Fake tensors show only its results.
 
 A convolution copies its input and its result into a layout of its own, and an LSTM keeps a workspace many
 times their size. That depends on the processor and on the release, so it is not written down here.
@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 
 
 class _Blank(NamedTuple):
-    """A tensor of zeros, to be made."""
+    """A tensor with no meaningful values, to be made."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -60,7 +60,7 @@ class KernelMemory:
         key = repr((op, tree_map_only(Tensor, _blank, (args, options)), torch.is_grad_enabled()))
         if key not in self._measured:
             self._measured[key] = Usage(0, _rough_workspace(op, results))
-            with ignoring(Exception):  # a kernel may refuse zeros, or need more than it is allowed
+            with ignoring(Exception):  # a kernel may refuse blanks, or need more than it is allowed
                 self._measured[key] = self._measure(op, args, options, given + results) or self._measured[key]
         return self._measured[key]
 
@@ -99,7 +99,7 @@ class KernelMemory:
             return np.array([*changes, last.nbytes if isinstance(last, Tensor) else 0], float)
 
 
-def result_on_zeros(op: Any, args: Any, options: dict[str, Any]) -> Any:
+def result_on_blanks(op: Any, args: Any, options: dict[str, Any]) -> Any:
     """Integers and masks keep their values, if those are known."""
     with for_real():
         return op(*map(_made, args), **{name: _made(value) for name, value in options.items()})
@@ -135,8 +135,9 @@ def _made(value: Any) -> Any:
     if isinstance(value, _Blank):
         span = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride, strict=True))
         require(span * value.dtype.itemsize <= _MOST_BYTES, "the input is small enough")
-        zeros = torch.zeros(max(span, 0), dtype=value.dtype, device="cpu")
-        return zeros.as_strided(value.shape, value.stride)
+        filler = value.dtype.is_floating_point  # 1 is a valid probability or scale, and 0 a valid index
+        memory = torch.full((max(span, 0),), filler, dtype=value.dtype, device="cpu")
+        return memory.as_strided(value.shape, value.stride)
     return [*map(_made, value)] if isinstance(value, list | tuple) else value
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..events.columns import Text, has_any, numbers, present, text, with_last
+from ..events.greenlets import without_resumed
 from ..events.groups import group, sum_by
 from ..events.launches import enclosing, launched_ns, launches, waiting_for_backward_ns
 from ..events.pieces import begins_here, is_later_piece
@@ -23,6 +24,7 @@ class Sums:
         return sum_by(self._groups, chosen, self._size)
 
     def calls(self, chosen: np.ndarray) -> np.ndarray:
+        chosen = without_resumed(self._events, chosen)
         return self.count(chosen & begins_here(self._events) if is_later_piece(self._events) else chosen)
 
     def of(self, column: str, chosen: np.ndarray) -> np.ndarray:

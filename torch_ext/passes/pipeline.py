@@ -12,6 +12,7 @@ from .._guest import raise_if_the_jobs, warn_user
 from ..events import schema
 from ..events.categories import assign_categories
 from ..events.metadata import BUG, Metadata
+from .annotations import fit_annotations
 from .attribution import charge_backward, charge_memory, find_lines, inherit_modules
 from .callbacks import Callback, run_callback
 from .closures import find_optimizers_python, free_closures
@@ -58,6 +59,7 @@ def _passes(metadata: Metadata, extra: Sequence[Callback], add_steps: Callback |
     """Each leaves a table alone that has nothing for it to do."""
     return [
         resolve_frames,
+        fit_annotations,
         partial(charge_nodes, metadata=metadata),
         charge_device_rows,
         partial(

@@ -12,7 +12,7 @@ from ..events.intervals import Intervals
 from ..events.launches import Moments, enclosing
 from ..events.memory import HELD, READING
 from ..events.metadata import Metadata
-from ..events.stacks import file_and_function, innermost
+from ..events.stacks import FRAMEWORK, file_and_function, innermost, owner_of
 from ..events.steps import OPTIMIZER_PREFIX, main_threads
 from .pauses import Pauses, Shares
 
@@ -90,7 +90,7 @@ class _Sampled:
         # On a device, backward runs on a thread of autograd's, whose ops show that time.
         is_idle = stack.where(lambda value: value.endswith(": _engine_run_backward"))
         if not is_main:
-            is_idle |= stack.where(lambda value: _IDLING.search(innermost(value)))
+            is_idle |= stack.where(_waits_for_work)
             is_idle |= time > self._end[on_thread & self._is_call].max()
         is_wanted = (stack.codes >= 0) & ~(waits & is_idle)
         is_wanted &= ~stack.where(lambda value: _OUR_SEARCH in value)  # that time is not the job's own
@@ -117,6 +117,10 @@ class _Sampled:
         edges = np.concatenate([self._start[spans], self._end[spans], [first, last]])
         labels, calls = (np.concatenate([own, -own, [0, 0]]) for own in (name, is_call))
         return Pauses(edges.clip(first, max(first, last)), labels, calls)
+
+
+def _waits_for_work(stack: str) -> bool:
+    return bool(_IDLING.search(frame := innermost(stack))) and owner_of(frame) == FRAMEWORK
 
 
 def _joined(shares: Shares, look: np.ndarray, pauses: Pauses) -> Shares:
