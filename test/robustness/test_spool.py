@@ -161,7 +161,7 @@ def test_a_spool_that_cannot_be_read_says_why(tmp_path):
 def test_every_format_version_has_a_fixture():
     versions = {"parquet": parquet.FORMAT_VERSION, "spool": raw.FORMAT_VERSION}
     wanted = {f"v{version + 1}.{suffix}" for suffix, last in versions.items() for version in range(last)}
-    assert {path.name for path in FIXTURES.iterdir()} == wanted
+    assert {path.name for path in FIXTURES.iterdir()} == wanted | {"v1-more-kinds.parquet"}
 
 
 @pytest.mark.parametrize("name", ["v1.parquet", "v1.spool"])

@@ -49,7 +49,7 @@ class _UnknownFloat(Unknown, float):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (1.0,)
 
-    __float__ = float.__float__
+    __float__ = float.__float__  # type: ignore[assignment]
 
 
 def patch_for_scripts(undo: Undo, listener: Listener) -> None:

@@ -1,6 +1,7 @@
 """Keeps the profiler's imports apart from the script's, whose folder may hold its own statistics.py."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -58,15 +59,26 @@ class OwnImports:
 
     def _remove_shadowed(self, names: Iterable[str]) -> dict[str, ModuleType]:
         """Removes and gives the modules whose names mean one thing to the script and another to us."""
-        packages, path = {name: name.partition(".")[0] for name in names}, self._scripts_path()
+        names, path = list(names), self._scripts_path()
         shadowed = {
             package
-            for package in set(packages.values()) - {"__main__", "torch", "torch_ext"}
+            for package in _names_in(path).intersection(names) - {"__main__", "torch", "torch_ext"}
             if (theirs := _origin(package, path))
             and _origin(package, self._path) not in (None, theirs)
             and getattr(getattr(sys.modules.get(package), "__spec__", None), "has_location", False)
         }
-        return {name: sys.modules.pop(name) for name, package in packages.items() if package in shadowed}
+        return {
+            name: sys.modules.pop(name) for name in names if shadowed and name.partition(".")[0] in shadowed
+        }
+
+
+def _names_in(path: list[str]) -> set[str]:
+    """Those that may be modules. Listing the folders is much quicker than looking for each of ours."""
+    names = set()
+    for folder in path:
+        with contextlib.suppress(OSError, TypeError):
+            names |= {name.partition(".")[0] for name in os.listdir(folder or ".")}
+    return names
 
 
 def _origin(name: str, path: list[str]) -> str | None:

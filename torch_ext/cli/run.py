@@ -80,6 +80,8 @@ class _Run:
         self._is_over = False
         self._signals = EndingSignals(self._save_and_show)
         self.waiting = AfterTorch(self._start)
+        with imports.active():  # libraries import it, which fails once the script's threads are shut down
+            import concurrent.futures.thread  # noqa: F401
 
     @property
     def _stderr(self) -> TextIO:
@@ -129,9 +131,6 @@ class _Run:
             note_exception(error)
             if self._arguments.estimate:
                 self._profile.note_failure()
-        with self._imports.active():  # libraries import it, which fails after the next call
-            import concurrent.futures.thread  # noqa: F401
-
         try:
             threading._shutdown()  # type: ignore[attr-defined]
         except KeyboardInterrupt as interrupt:
@@ -152,6 +151,7 @@ class _Run:
         # torchrun passes on a Ctrl-C that its workers have had already.
         on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
+            self._halt()
             with self._own_work():
                 device_failed = self._print_device_error()
                 with contextlib.redirect_stderr(self._stderr), plain_warnings():
@@ -161,6 +161,14 @@ class _Run:
                 return profile is not None and self._show(profile) and not device_failed
         finally:
             self._signals.deliver()
+
+    def _halt(self) -> None:
+        """So that our own work from here on is no part of the job's time."""
+        if self._profile is not None and not self._arguments.estimate:
+            from ..capture.profiler import controller_of
+
+            if (recording := controller_of(self._profile).recording) is not None:
+                recording.halt()
 
     def _print_device_error(self) -> bool:
         """Whether a wait met a GPU error so late that the script had no op left to raise it."""

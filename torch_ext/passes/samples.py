@@ -19,7 +19,7 @@ from .pauses import Pauses, Shares
 _HEARTBEAT_NS = 120_000_000  # the sampler writes of a live thread at least this often
 # Where a thread waits for work, or for another thread.
 _IDLING = re.compile(r"/(threading|queue|selectors|concurrent/futures/\w+|multiprocessing/\w+)\.py\(")
-_OUR_SEARCH = "/torch_ext/capture/holders.py("
+_OUR_WORK = re.compile(r"/torch_ext/(capture/holders|cli/imports|cli/fork_warning)\.py\(")
 _STATES = [python.COMPUTING, python.WAITING, python.BETWEEN_OPS]
 
 
@@ -93,7 +93,7 @@ class _Sampled:
             is_idle |= stack.where(_waits_for_work)
             is_idle |= time > self._end[on_thread & self._is_call].max()
         is_wanted = (stack.codes >= 0) & ~(waits & is_idle)
-        is_wanted &= ~stack.where(lambda value: _OUR_SEARCH in value)  # that time is not the job's own
+        is_wanted &= ~stack.where(_OUR_WORK.search)  # that time is not the job's own
         long = _joined(pauses.share_long(pause, since), 2 * stack.codes + waits, pauses)
         short = pauses.share_short(pause, time, collecting)
         for shares, state in ((long, waits[long.sample]), (short, np.full(len(short.sample), 2))):
