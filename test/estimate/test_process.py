@@ -233,7 +233,7 @@ def test_training_on_a_thread_is_estimated(start):
 
 
 def test_a_worker_thread_that_outlives_the_estimate_works_for_real():
-    tasks = queue.Queue()
+    tasks, is_awake = queue.Queue(), threading.Event()
 
     def work():
         for task in iter(tasks.get, None):
@@ -241,7 +241,10 @@ def test_a_worker_thread_that_outlives_the_estimate_works_for_real():
 
     worker = threading.Thread(target=work)
     torch_ext.estimate(worker.start)
-    tasks.put(train), tasks.put(None), worker.join()
+    tasks.put(is_awake.set), is_awake.wait()
+    torch_ext.estimate(
+        lambda: (tasks.put(train), tasks.put(None), worker.join())
+    )  # it is no part of this one
     assert torch.load("model.pt")["weight"].any()
 
 

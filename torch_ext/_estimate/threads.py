@@ -1,6 +1,7 @@
 """Carries an estimate to the threads that it starts and the tasks that it submits, and waits for them."""
 
 import concurrent.futures
+import contextlib
 import sys
 import threading
 import time
@@ -91,23 +92,22 @@ class Threads:
 
     def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **options: Any) -> Any:
-            thread, profiler = threading.current_thread(), sys.getprofile()
+            thread = threading.current_thread()
 
             def leave_when_over(*_: object) -> None:
                 """Only a thread itself can leave torch's modes, and this runs at its next call."""
                 if self._is_over:
+                    sys.setprofile(None)
                     if thread in self._to_stop or thread not in self._started:
                         raise SystemExit  # it would go on to train or to save for real
-                    sys.setprofile(profiler)
-                    self._faking.leave_thread()
+                    inside.close()
 
-            with self._sandbox.placed(is_inside=True):
+            with contextlib.ExitStack() as inside:
+                inside.enter_context(self._sandbox.placed(is_inside=True))
                 self._faking.enter_thread()
+                inside.callback(self._faking.leave_thread)
+                inside.callback(sys.setprofile, sys.getprofile())
                 sys.setprofile(leave_when_over)
-                try:
-                    return function(*args, **options)
-                finally:
-                    sys.setprofile(profiler)
-                    self._faking.leave_thread()
+                return function(*args, **options)
 
         return run

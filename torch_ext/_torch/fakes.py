@@ -109,7 +109,7 @@ class Faking:
         torch._C._push_on_torch_dispatch_stack(self._following)
 
     def leave_thread(self) -> None:
-        """It may be called twice."""
+        """A mode that the job has entered since would be in the way, and then ours stay."""
         if _get_current_dispatch_mode() is self._following:
             torch._C._pop_torch_dispatch_stack(None)
             torch._C._unset_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
