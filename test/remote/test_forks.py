@@ -193,7 +193,7 @@ def test_a_fork_does_not_wait_for_a_build_and_its_child_can_load_the_library(run
     (tmp_path / "csrc" / "tiny").mkdir(parents=True)
     (tmp_path / "csrc" / "tiny" / "tiny.cpp").write_text("""
         #include <Python.h>
-        PyModuleDef tiny = {PyModuleDef_HEAD_INIT, "_tiny"};
+        PyModuleDef tiny = {PyModuleDef_HEAD_INIT, "_tiny", 0, -1, 0, 0, 0, 0, 0};
         PyMODINIT_FUNC PyInit__tiny() { return PyModule_Create(&tiny); }
     """)
     compiler = stalled_compiler(tmp_path)
