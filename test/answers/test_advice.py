@@ -16,7 +16,8 @@ import torch_ext
 
 def assert_cured(kind, advice, work, **options):
     """``work`` is told whether to follow the advice."""
-    (finding,) = findings(profiled(lambda: work(False), **options), kind)
+    finding, *others = findings(profiled(lambda: work(False), **options), kind)
+    assert others == [], finding
     assert advice in finding.remedy
     assert findings(profiled(lambda: work(True), **options), kind) == []
     return finding
@@ -61,10 +62,11 @@ def test_a_finding_must_cost_its_share_of_the_run(whole_ms, found):
 
 
 def test_slow_python():
-    step, batch = warm(gpt2(32), tokens(4, 32)), tokens(4, 32)
+    # In a smaller model, much of the time is the library's Python, where a stall of the machine would count.
+    step, batch = warm(gpt2(), tokens()), tokens()
 
     def work(cured):
-        for _ in range(40):  # so that the loop takes well over 20 ms on a fast machine too
+        for _ in range(20):  # so that the loop takes well over 20 ms on a fast machine too
             logits = step(batch).logits.detach().flatten(0, 1)
             if cured:
                 logits.argmax(1)
