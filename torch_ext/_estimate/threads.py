@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from .._torch.fakes import Faking
 from .._torch.patching import Undo
 from .sandbox import Sandbox
 
-# A thread whose innermost frame is in one of these modules is waiting for work.
+# A thread that is in a call to C from one of these modules is waiting for work.
 _WAITING = {"threading", "queue", "selectors", "concurrent.futures.thread", "multiprocessing.pool"}
 _PATIENCE_S, _PATIENCE_FOR_DAEMON_S, _POLL_S = 30.0, 1.0, 0.02
 
@@ -23,6 +24,7 @@ class Threads:
         self._started: list[threading.Thread] = []
         self._tasks: set[concurrent.futures.Future[Any]] = set()
         self._to_stop: set[threading.Thread] = set()
+        self._is_waiting: dict[threading.Thread, bool] = {}
         self._is_over = False
         self.failures: list[BaseException] = []  # what the threads did not catch
         start, pool = threading.Thread.start, concurrent.futures.ThreadPoolExecutor
@@ -69,14 +71,8 @@ class Threads:
         return False
 
     def _busy(self) -> list[threading.Thread]:
-        frames = sys._current_frames()
-        return [
-            thread
-            for thread in list(self._started)
-            if thread.is_alive()
-            and (frame := frames.get(thread.ident or 0))
-            and (frame.f_globals.get("__name__") not in _WAITING or isinstance(thread, threading.Timer))
-        ]
+        alive = [thread for thread in list(self._started) if thread.is_alive()]
+        return [own for own in alive if not self._is_waiting.get(own) or isinstance(own, threading.Timer)]
 
     def _must_stop(self, thread: threading.Thread) -> bool:
         """A daemon that has run no op is a library's helper, which later code may rely on."""
@@ -94,8 +90,9 @@ class Threads:
         def run(*args: Any, **options: Any) -> Any:
             thread = threading.current_thread()
 
-            def leave_when_over(*_: object) -> None:
-                """Only a thread itself can leave torch's modes, and this runs at its next call."""
+            def watch(frame: FrameType, event: str, _: object) -> None:
+                """Only a thread itself can leave torch's modes. To look at its frames would keep tensors."""
+                self._is_waiting[thread] = event == "c_call" and frame.f_globals.get("__name__") in _WAITING
                 if self._is_over:
                     sys.setprofile(None)
                     if thread in self._to_stop or thread not in self._started:
@@ -107,7 +104,7 @@ class Threads:
                 self._faking.enter_thread()
                 inside.callback(self._faking.leave_thread)
                 inside.callback(sys.setprofile, sys.getprofile())
-                sys.setprofile(leave_when_over)
+                sys.setprofile(watch)
                 return function(*args, **options)
 
         return run
