@@ -40,6 +40,8 @@ def needs_mps(item):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=needs_mps)
+    # Importing Lightning sets this. Every optimizer's step in every test would then search for a CUDA driver.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -62,11 +62,10 @@ def test_a_finding_must_cost_its_share_of_the_run(whole_ms, found):
 
 
 def test_slow_python():
-    # In a smaller model, much of the time is the library's Python, where a stall of the machine would count.
-    step, batch = warm(gpt2(), tokens()), tokens()
+    step, batch = warm(gpt2(32), tokens(4, 32)), tokens(4, 32)
 
     def work(cured):
-        for _ in range(20):  # so that the loop takes well over 20 ms on a fast machine too
+        for _ in range(40):  # so that the loop takes well over 20 ms on a fast machine too
             logits = step(batch).logits.detach().flatten(0, 1)
             if cured:
                 logits.argmax(1)
