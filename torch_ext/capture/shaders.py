@@ -29,6 +29,7 @@ def _as_op(launch: Callable[..., None]) -> Callable[..., None]:
     @never_compiled
     def call(kernel: Any, *args: Any, **options: Any) -> None:
         if (name := shaders.kernel_names.get(kernel)) is None:
+            # The frame in between is that of Undo.patch, which forwards the call.
             name = shaders.kernel_names[kernel] = _variable_that_holds(kernel, sys._getframe(2))
         inputs = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else (arg,))]
         launch_as_op(f"metal::{name}", inputs, functools.partial(launch, kernel, *args, **options))
